@@ -30,6 +30,7 @@ absl::StatusOr<BackwardProblem> BackwardProblem::Create(BackwardSpec spec) {
   ATTND_RETURN_IF_ERROR(CheckLike("out", spec.out, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("lse", spec.lse, forward.lse_spec()));
 
+  problem.deterministic_ = spec.deterministic;
   const TensorBytes& bytes = forward.bytes();
   problem.bytes_ = {
       .forward = bytes, .dout = bytes.out, .dq = bytes.q, .dk = bytes.k, .dv = bytes.v};

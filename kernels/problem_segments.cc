@@ -177,6 +177,7 @@ std::vector<BackwardSegment> BackwardProblem::Segments(const BackwardBuffers& bu
   std::vector<BackwardSegment> segments;
   ForEachRun(spec.options, dims, [&](const Run& run) {
     segments.push_back(MakeBackwardSegment(spec, dims, buffers, run));
+    segments.back().deterministic = deterministic_;
   });
   return segments;
 }

@@ -54,6 +54,13 @@ class CudaAttentionImpl final : public CudaAttention {
     return CudaStatus(LaunchRowCopies(after, options_.stream), "unpacking outputs");
   }
 
+  absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment&) const override {
+    return absl::UnimplementedError("no GPU kernel computes gradients");
+  }
+  absl::Status RunBackward(std::span<const BackwardSegment>) override {
+    return absl::UnimplementedError("no GPU kernel computes gradients");
+  }
+
  private:
   absl::StatusOr<const Kernel*> Choose(const Segment& segment) const {
     ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment));

@@ -1,3 +1,4 @@
+from attnd.v1 import backward_pb2 as _backward_pb2
 from attnd.v1 import cache_pb2 as _cache_pb2
 from attnd.v1 import options_pb2 as _options_pb2
 from attnd.v1 import stats_pb2 as _stats_pb2
@@ -14,6 +15,7 @@ DEVICE_KIND_CUDA: DeviceKind
 DEVICE_KIND_UNSPECIFIED: DeviceKind
 FEATURE_BACKWARD: Feature
 FEATURE_CACHES: Feature
+FEATURE_CUDA_IPC: Feature
 FEATURE_SHARED_REGIONS: Feature
 FEATURE_UNSPECIFIED: Feature
 PRIORITY_HIGH: Priority
@@ -22,7 +24,8 @@ PRIORITY_NORMAL: Priority
 PRIORITY_UNSPECIFIED: Priority
 
 class AttendRequest(_message.Message):
-    __slots__ = ["bias", "cache", "k", "lse_region", "mask", "options", "out_region", "priority", "q", "v"]
+    __slots__ = ["backward", "bias", "cache", "k", "lse_region", "mask", "options", "out_region", "priority", "q", "v"]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +36,7 @@ class AttendRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     Q_FIELD_NUMBER: _ClassVar[int]
     V_FIELD_NUMBER: _ClassVar[int]
+    backward: _backward_pb2.Backward
     bias: _tensor_pb2.Tensor
     cache: _cache_pb2.CacheAccess
     k: _tensor_pb2.Tensor
@@ -43,19 +47,21 @@ class AttendRequest(_message.Message):
     priority: Priority
     q: _tensor_pb2.Tensor
     v: _tensor_pb2.Tensor
-    def __init__(self, q: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., k: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., v: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., options: _Optional[_Union[_options_pb2.AttentionOptions, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., lse_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache: _Optional[_Union[_cache_pb2.CacheAccess, _Mapping]] = ...) -> None: ...
+    def __init__(self, q: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., k: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., v: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., options: _Optional[_Union[_options_pb2.AttentionOptions, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., lse_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache: _Optional[_Union[_cache_pb2.CacheAccess, _Mapping]] = ..., backward: _Optional[_Union[_backward_pb2.Backward, _Mapping]] = ...) -> None: ...
 
 class AttendResponse(_message.Message):
-    __slots__ = ["cache", "lse", "out", "stats"]
+    __slots__ = ["cache", "gradients", "lse", "out", "stats"]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     LSE_FIELD_NUMBER: _ClassVar[int]
     OUT_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     cache: _cache_pb2.CacheProgress
+    gradients: _backward_pb2.Gradients
     lse: _tensor_pb2.Tensor
     out: _tensor_pb2.Tensor
     stats: _stats_pb2.Stats
-    def __init__(self, out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lse: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., stats: _Optional[_Union[_stats_pb2.Stats, _Mapping]] = ..., cache: _Optional[_Union[_cache_pb2.CacheProgress, _Mapping]] = ...) -> None: ...
+    def __init__(self, out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lse: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., stats: _Optional[_Union[_stats_pb2.Stats, _Mapping]] = ..., cache: _Optional[_Union[_cache_pb2.CacheProgress, _Mapping]] = ..., gradients: _Optional[_Union[_backward_pb2.Gradients, _Mapping]] = ...) -> None: ...
 
 class AttendStreamRequest(_message.Message):
     __slots__ = ["chunk", "header"]
@@ -68,14 +74,16 @@ class AttendStreamRequest(_message.Message):
 class AttendStreamResponse(_message.Message):
     __slots__ = ["accepted", "chunk", "stats"]
     class Accepted(_message.Message):
-        __slots__ = ["cache", "lse", "out"]
+        __slots__ = ["cache", "gradients", "lse", "out"]
         CACHE_FIELD_NUMBER: _ClassVar[int]
+        GRADIENTS_FIELD_NUMBER: _ClassVar[int]
         LSE_FIELD_NUMBER: _ClassVar[int]
         OUT_FIELD_NUMBER: _ClassVar[int]
         cache: _cache_pb2.CacheProgress
+        gradients: _backward_pb2.Gradients
         lse: _tensor_pb2.Tensor
         out: _tensor_pb2.Tensor
-        def __init__(self, out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lse: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., cache: _Optional[_Union[_cache_pb2.CacheProgress, _Mapping]] = ...) -> None: ...
+        def __init__(self, out: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., lse: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., cache: _Optional[_Union[_cache_pb2.CacheProgress, _Mapping]] = ..., gradients: _Optional[_Union[_backward_pb2.Gradients, _Mapping]] = ...) -> None: ...
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]

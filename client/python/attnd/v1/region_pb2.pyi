@@ -1,14 +1,24 @@
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Optional as _Optional
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class CudaAllocation(_message.Message):
+    __slots__ = ["device_uuid", "ipc_handle"]
+    DEVICE_UUID_FIELD_NUMBER: _ClassVar[int]
+    IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    device_uuid: bytes
+    ipc_handle: bytes
+    def __init__(self, ipc_handle: _Optional[bytes] = ..., device_uuid: _Optional[bytes] = ...) -> None: ...
+
 class RegisterRegionRequest(_message.Message):
-    __slots__ = ["size_bytes"]
+    __slots__ = ["cuda", "size_bytes"]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    cuda: CudaAllocation
     size_bytes: int
-    def __init__(self, size_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, size_bytes: _Optional[int] = ..., cuda: _Optional[_Union[CudaAllocation, _Mapping]] = ...) -> None: ...
 
 class RegisterRegionResponse(_message.Message):
     __slots__ = ["code", "message", "region_id"]

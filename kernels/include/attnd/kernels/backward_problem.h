@@ -16,6 +16,7 @@ struct BackwardSpec {
   TensorSpec dout;      // The gradient of a loss with respect to out, in out's dtype and shape.
   TensorSpec out;       // The forward problem's results.
   TensorSpec lse;
+  bool deterministic = true;  // As in BackwardSegment.
 };
 
 // The size of each tensor's data; 0 for one that is absent.
@@ -61,6 +62,7 @@ class BackwardProblem {
   Problem forward_;
   TensorSpec dsinks_;
   BackwardBytes bytes_;
+  bool deterministic_ = true;
 };
 
 // As PlaceholderBuffers().

@@ -23,6 +23,9 @@ struct BackwardSegment {
   OutputView dq, dk, dv;
   float* dsinks = nullptr;  // [sequence * heads + head]; null where there are no sinks.
 
+  // False lets a GPU add the blocks' shares of dq in any order. Its last bits then vary.
+  bool deterministic = true;
+
   // KernelPlan::scratch_bytes of memory, aligned to kScratchAlignment, with any contents. All parts
   // of a segment are given the same, and it carries a sequence's sums from one part to the next.
   void* scratch = nullptr;

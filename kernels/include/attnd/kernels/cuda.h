@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "attnd/kernels/backward_segment.h"
 #include "attnd/kernels/segment.h"
 
 namespace attnd {
@@ -42,6 +43,10 @@ class CudaAttention {
   // Queues the segments on the stream and returns; `segments` may then be freed. Those with the
   // same KernelPlan::name run in one launch. Makes the device current on the calling thread.
   virtual absl::Status Run(std::span<const Segment> segments) = 0;
+
+  // The same for the backward pass.
+  virtual absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const = 0;
+  virtual absl::Status RunBackward(std::span<const BackwardSegment> segments) = 0;
 };
 
 }  // namespace attnd
