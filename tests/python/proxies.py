@@ -23,6 +23,7 @@ class CallProxy(grpc.GenericRpcHandler):
         batches: The requests of each batch.
         requests: Those of each Attend.
         unknown_regions: The ids that are spoilt on their way.
+        faulty: The methods that `faults` befall.
         faults: What befalls the next steps, a message or a stream each: "lose request" and "lose
             reply" end the call as a lost connection does; "hold request" and "hold reply" never
             answer; "refuse" fails it for good; None lets it pass.
@@ -38,6 +39,7 @@ class CallProxy(grpc.GenericRpcHandler):
         self.batches = []
         self.requests = []
         self.unknown_regions = set()
+        self.faulty = set(STEP_METHODS)
         self.faults = collections.deque()
         self.blocked = set()
         self.before = {}
@@ -76,7 +78,7 @@ class CallProxy(grpc.GenericRpcHandler):
         if method in self.blocked:
             context.abort(grpc.StatusCode.UNAVAILABLE, "blocked")
         for sent in [messages] if method == "AttendStream" else ([each] for each in messages):
-            fault = self.faults.popleft() if method in STEP_METHODS and self.faults else None
+            fault = self.faults.popleft() if method in self.faulty and self.faults else None
             if method.startswith("Batch"):
                 self.batches.append(attention_pb2.BatchRequest.FromString(sent[0]).requests)
             if method == "Attend":

@@ -30,10 +30,20 @@ OPTIONS = {
 }
 
 
-@pytest.fixture
-def small_parts(monkeypatch):
+@pytest.fixture(params=["Attend", "AttendStream"])
+def small_parts(request, monkeypatch):
+    """The method by which they travel."""
     monkeypatch.setattr("attnd._spread_plan._LEAST_PART_BYTES", 1)
     monkeypatch.setattr("attnd._spread_plan._MOST_GROWTH", 100)
+    if request.param == "AttendStream":
+        monkeypatch.setattr("attnd._spread._MOST_UNARY_BYTES", 0)
+    return request.param
+
+
+@pytest.fixture
+def proxy(proxy):
+    proxy.faulty.add("Attend")
+    return proxy
 
 
 def parts_of(result):
@@ -84,6 +94,16 @@ def test_a_large_request_takes_a_connection_for_each_part(api, address):
         assert_same_bits(spread, client.attention(q, k, v, **options))
 
 
+def test_parts_are_streamed_where_a_proxy_or_the_server_takes_no_large_message(api, proxy):
+    qkv = random_qkv(batch=2, q_len=9000, kv_len=16, heads=4)  # Two parts of 4.4 MiB each way.
+    with api.Client(proxy.address) as client:
+        first, second = client.attention(*qkv), client.attention(*qkv)
+    assert (proxy.calls["Attend"], proxy.calls["AttendStream"], first.retries) == (2, 4, 0)
+    assert_same_bits(first, second)
+    with run_server("--max-message-bytes", "1MiB") as address, api.Client(address) as client:
+        assert_same_bits(client.attention(*qkv), first)
+
+
 def test_an_output_is_reused_only_once_it_is_dropped(cpu_client, small_parts):
     q, k, v = random_qkv(**SHAPE)
     view = cpu_client.attention(q, k, v).out[1:]
@@ -97,10 +117,10 @@ def test_an_output_is_reused_only_once_it_is_dropped(cpu_client, small_parts):
 
 
 def test_a_mask_that_all_parts_would_need_is_not_multiplied():
-    qkv = [np.empty((1, 8192, 8, 64), np.float16)] * 3
-    assert len(_spread_plan.cut(_request.stateless(*qkv, {}), 4)) == 4
+    qkv = dict.fromkeys("qkv", np.empty((1, 8192, 8, 64), np.float16))
+    assert len(_spread_plan.cut(_request.stateless(qkv, {}), 4)) == 4
     mask = np.empty((8192, 8192), bool)
-    assert _spread_plan.cut(_request.stateless(*qkv, dict(mask=mask)), 4) == []
+    assert _spread_plan.cut(_request.stateless(qkv, dict(mask=mask)), 4) == []
 
 
 @pytest.mark.parametrize(
@@ -128,7 +148,7 @@ def test_only_the_part_that_was_lost_is_sent_again(api, proxy, cpu_client, small
     proxy.faults.append("lose reply")
     with api.Client(proxy.address, connections=3) as client:
         result = client.attention(*qkv)
-    assert (result.retries, proxy.calls["AttendStream"]) == (1, 4)
+    assert (result.retries, proxy.calls[small_parts]) == (1, 4)
     assert_same_bits(result, cpu_client.attention(*qkv, transport="unary"))
 
 
@@ -136,7 +156,7 @@ def test_a_part_that_fails_ends_the_others(api, proxy, small_parts):
     proxy.faults.extend(["hold request", "hold reply", "refuse"])
     with api.Client(proxy.address, connections=3) as client, fails(Code.INTERNAL, "refused"):
         client.attention(*random_qkv(**SHAPE))
-    assert proxy.calls["AttendStream"] == 3
+    assert proxy.calls[small_parts] == 3
 
 
 def test_cancelling_ends_every_part(proxy, small_parts):

@@ -106,16 +106,16 @@ def test_a_stream_sends_the_mask_and_then_q_k_and_v_abreast():
 def test_chunks_are_framed_as_protobuf_frames_them(offset, size):
     data = np.random.default_rng(size).bytes(size)
     chunk = TensorChunk(role=tensor_pb2.TENSOR_ROLE_V, offset=offset, data=data)
-    encoded = _framing.ChunkEncoder().encode(chunk.role, offset, np.frombuffer(data, np.int8))
+    encoded = _framing.encode_chunk(chunk.role, offset, np.frombuffer(data, np.int8))
     assert encoded == AttendStreamRequest(chunk=chunk).SerializeToString()
     decoded = _framing.decode_chunk(AttendStreamResponse(chunk=chunk).SerializeToString())
     assert decoded == (chunk.role, offset, data)
 
 
 def test_a_chunk_that_is_still_referenced_is_not_overwritten():
-    encoder, role = _framing.ChunkEncoder(), tensor_pb2.TENSOR_ROLE_Q
-    pieces = [np.full(size, index, ">i2") for index, size in enumerate([500, 500, 500, 9, 700])]
-    messages = [encoder.encode(role, 0, piece) for piece in pieces]
+    sizes = [50_000, 50_000, 50_000, 9, 70_000]
+    pieces = [np.full(2 * size, index, ">i2")[::2] for index, size in enumerate(sizes)]
+    messages = [_framing.encode_chunk(tensor_pb2.TENSOR_ROLE_Q, 0, piece) for piece in pieces]
     for message, piece in zip(messages, pieces, strict=True):
         assert AttendStreamRequest.FromString(message).chunk.data == piece.astype("<i2").tobytes()
 

@@ -11,8 +11,8 @@ from attnd._client import Client
 from attnd._credentials import Tls
 from attnd._errors import Error
 from attnd._merge import merge
-from attnd._options import Options, StepOptions
-from attnd._result import Block, Result
+from attnd._options import BackwardOptions, Options, StepOptions
+from attnd._result import Block, Gradients, Result
 from attnd._sharded_cache import AsyncShardedCache, ShardedCache
 from attnd._spec import CacheOptions
 from attnd._steps import Step
@@ -25,6 +25,7 @@ __all__ = [
     "AsyncCache",
     "AsyncClient",
     "AsyncShardedCache",
+    "BackwardOptions",
     "Block",
     "Blocks",
     "Cache",
@@ -32,6 +33,7 @@ __all__ = [
     "CacheOptions",
     "Client",
     "Error",
+    "Gradients",
     "Options",
     "Result",
     "ServerInfo",

@@ -44,6 +44,21 @@ def _call_errors() -> Iterator[None]:
         raise CallError(grpc.StatusCode.CANCELLED, "the channel was closed") from None
 
 
+class _Unary:
+    def __init__(self, call: grpc.aio.UnaryUnaryCall[bytes, bytes]) -> None:
+        self._call: grpc.aio.UnaryUnaryCall[bytes, bytes] | None = call
+
+    async def read(self) -> bytes | None:
+        with _call_errors():
+            reply = await self._call if self._call else None
+        self._call = None
+        return reply
+
+    def cancel(self) -> None:
+        if self._call:
+            self._call.cancel()
+
+
 class _Dialogue:
     def __init__(
         self, channel: grpc.aio.Channel, method: str, metadata: Metadata, deadline: Deadline
@@ -117,10 +132,11 @@ class _Channel:
         self, method: str, message: bytes, metadata: Metadata, deadline: Deadline
     ) -> bytes:
         with _call_errors():
-            start: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-            start = self._on_own_loop().unary_unary(method)
-            reply: bytes = await start(message, timeout=deadline.seconds_left(), metadata=metadata)
-        return reply
+            return await self._start(method, message, metadata, deadline)
+
+    def start(self, method: str, message: bytes, metadata: Metadata, deadline: Deadline) -> _Unary:
+        with _call_errors():
+            return _Unary(self._start(method, message, metadata, deadline))
 
     def stream(
         self, method: str, messages: Iterator[bytes], metadata: Metadata, deadline: Deadline
@@ -134,6 +150,13 @@ class _Channel:
 
     async def close(self) -> None:
         await self._channel.close(None)
+
+    def _start(
+        self, method: str, message: bytes, metadata: Metadata, deadline: Deadline
+    ) -> grpc.aio.UnaryUnaryCall[bytes, bytes]:
+        start: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        start = self._on_own_loop().unary_unary(method)
+        return start(message, timeout=deadline.seconds_left(), metadata=metadata)
 
     def _on_own_loop(self) -> grpc.aio.Channel:
         if asyncio.get_running_loop() is not self._loop:

@@ -12,8 +12,8 @@ from attnd._blocks import AsyncBlocks
 from attnd._cache import AsyncCache
 from attnd._deadline import Deadline
 from attnd._errors import Error
-from attnd._options import Options
-from attnd._result import ArrayT, Result
+from attnd._options import BackwardOptions, Options
+from attnd._result import ArrayT, Gradients, Result
 from attnd._spec import CacheOptions
 from attnd._steps import Step
 from attnd._tensors import Array
@@ -54,6 +54,22 @@ class AsyncClient(BaseClient):
     ) -> Result[ArrayT]:
         """See Client.attention()."""
         return await self._attention(q, k, v, options, timeout)
+
+    async def attention_backward(
+        self,
+        dout: Array,
+        q: ArrayT,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[BackwardOptions],
+    ) -> Gradients[ArrayT]:
+        """See Client.attention_backward()."""
+        tensors = dict(q=q, k=k, v=v, dout=dout, out=out, lse=lse)
+        return await self._attention_backward(tensors, options, timeout)
 
     def attention_blocks(
         self,

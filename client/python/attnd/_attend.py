@@ -44,6 +44,8 @@ async def send_shared(
         if not _shared_calls.pays_for(request):
             await shared.offer(link, deadline)  # A server without regions is an error at any size.
             return await _attempt_whole(endpoint, link, request, deadline)
+        if request.is_backward:
+            await endpoint.limits(link, request, deadline)
         async with shared.lend(link, [request], deadline) as loan:
             message = await link.call("Attend", loan.placements[0].message(), deadline)
         return loan.placements[0].read(_reply.parse(AttendResponse, message))
@@ -75,9 +77,10 @@ async def _send_whole(
 async def _attempt_whole(
     endpoint: Endpoint, link: Link, request: Request, deadline: Deadline
 ) -> Reply:
-    if request.transport != "unary":
-        message_bytes = await endpoint.message_bytes(link, deadline)
+    if request.transport != "unary" or request.is_backward:
+        message_bytes = (await endpoint.limits(link, request, deadline)).message_bytes
         if request.is_streamed(message_bytes):
             return await send_stream(link, request, None, message_bytes, deadline)
-    message = await link.call("Attend", request.unary_message(), deadline)
-    return _reply.read_unary(request, _reply.parse(AttendResponse, message))
+    return _reply.read_message(
+        request, await link.call("Attend", request.unary_message(), deadline)
+    )

@@ -16,7 +16,8 @@ from attnd._errors import Error, closed, invalid
 from attnd._owners import Owners
 from attnd._registration import NoRoomError
 from attnd._remote_cache import RemoteCache
-from attnd._result import Result
+from attnd._reply import Reply
+from attnd._result import Gradients, Result
 from attnd._shared_calls import SharedCalls, warn_of_no_room
 from attnd._tensors import Array
 from attnd.v1.attention_pb2 import GetServerInfoRequest, GetServerInfoResponse
@@ -101,22 +102,33 @@ class BaseClient:
     async def _attention(
         self, q: Array, k: Array, v: Array, options: Mapping[str, Any], timeout: float | None
     ) -> Result[Any]:
-        request, deadline = _request.stateless(q, k, v, options), Deadline.after(timeout)
+        reply, retries = await self._send(dict(q=q, k=k, v=v), options, timeout)
+        return reply.to_result(q, retries)
+
+    async def _attention_backward(
+        self, tensors: Mapping[str, Array], options: Mapping[str, Any], timeout: float | None
+    ) -> Gradients[Any]:
+        reply, retries = await self._send(tensors, options, timeout)
+        return reply.to_gradients(tensors["q"], retries)
+
+    async def _send(
+        self, tensors: Mapping[str, Array], options: Mapping[str, Any], timeout: float | None
+    ) -> tuple[Reply, int]:
+        request, deadline = _request.stateless(tensors, options), Deadline.after(timeout)
         sent = None
         if self._shared and request.transport == "auto":
             try:
                 sent = await _attend.send_shared(self._shared, self._neighbour, request, deadline)
             except NoRoomError as error:
                 warn_of_no_room(error)
-        reply, retries = sent or await _attend.send(self._endpoints, request, deadline)
-        return reply.to_result(q, retries)
+        return sent or await _attend.send(self._endpoints, request, deadline)
 
     def _block_request(
         self, q: Array, k: Array, v: Array, options: Mapping[str, Any]
     ) -> _request.Request:
         if options.get("transport") == "unary":
             raise invalid("transport", "'unary'", "'stream' or 'auto', since blocks are streamed")
-        return _request.stateless(q, k, v, options)
+        return _request.stateless(dict(q=q, k=k, v=v), options)
 
     async def _create_cache(self, request: CreateCacheRequest, deadline: Deadline) -> RemoteCache:
         return await RemoteCache.create(self._endpoint, self._owners, request, deadline)

@@ -34,6 +34,25 @@ def _call_error(error: grpc.RpcError | ValueError) -> CallError:
     return CallError.from_status(error.code(), error.details(), trailers)
 
 
+class _Unary:
+    def __init__(self, call: grpc.Future[bytes]) -> None:
+        self._call: grpc.Future[bytes] | None = call
+
+    async def read(self) -> bytes | None:
+        try:
+            reply = self._call.result() if self._call else None
+        except grpc.RpcError as error:
+            raise _call_error(error) from None
+        except grpc.FutureCancelledError:
+            raise CallError(grpc.StatusCode.CANCELLED, "the call was cancelled") from None
+        self._call = None
+        return reply
+
+    def cancel(self) -> None:
+        if call := self._call:
+            call.cancel()
+
+
 class _Stream:
     def __init__(
         self,
@@ -90,6 +109,12 @@ class _Channel:
         except (grpc.RpcError, ValueError) as error:
             raise _call_error(error) from None
         return reply
+
+    def start(self, method: str, message: bytes, metadata: Metadata, deadline: Deadline) -> _Unary:
+        try:
+            return _Unary(self._unary(method).future(message, deadline.seconds_left(), metadata))
+        except (grpc.RpcError, ValueError) as error:
+            raise _call_error(error) from None
 
     def stream(
         self, method: str, messages: Iterator[bytes], metadata: Metadata, deadline: Deadline

@@ -62,10 +62,10 @@ class _Blocks:
     async def _start(self, link: Link) -> Block[Any] | None:
         if self._stream:
             self._stream.cancel()
-        message_bytes = await self._endpoint.message_bytes(link, self._deadline)
+        limits = await self._endpoint.limits(link, self._request, self._deadline)
         if self._ended:  # close() cancelled the last attempt, which looks worth another.
             return None
-        messages = self._request.stream_messages(message_bytes)
+        messages = self._request.stream_messages(limits.message_bytes)
         self._reader = _reply.BlockReader(self._request)
         self._stream = link.stream("AttendStream", messages, self._deadline)
         if self._ended:

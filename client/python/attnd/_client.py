@@ -12,8 +12,8 @@ from attnd._blocks import Blocks
 from attnd._cache import Cache
 from attnd._deadline import Deadline
 from attnd._errors import Error
-from attnd._options import Options
-from attnd._result import ArrayT, Result
+from attnd._options import BackwardOptions, Options
+from attnd._result import ArrayT, Gradients, Result
 from attnd._spec import CacheOptions
 from attnd._steps import Step
 from attnd._tensors import Array
@@ -68,7 +68,7 @@ class Client(BaseClient):
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> Result[ArrayT]:
-        """Computes softmax(scale * q k^T) v on the server. No gradient flows through it.
+        """Computes softmax(scale * q k^T) v on the server. Autograd doesn't follow it.
 
         Query i stands at position p = i + q_offset, and the keys at j = k_offset, k_offset + 1, ...
         A score is scaled, capped, given its ALiBi term and its bias, and then masked. A query that
@@ -104,6 +104,39 @@ class Client(BaseClient):
                 admitted. None starves.
         """
         return run(self._attention(q, k, v, options, timeout))
+
+    def attention_backward(
+        self,
+        dout: Array,
+        q: ArrayT,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[BackwardOptions],
+    ) -> Gradients[ArrayT]:
+        """The gradients of attention(q, k, v, **options). The server keeps nothing in between.
+
+        `bias` and `alibi_slopes` are constants, and get none.
+
+        Args:
+            dout: The gradient of a loss with respect to out, in out's dtype and shape.
+            q: As in the forward pass.
+            k: The same.
+            v: The same.
+            out: The forward pass's result.
+            lse: The same.
+            timeout: Seconds for the whole call, retries included. By default there is no limit.
+
+        Keyword Args:
+            deterministic: True, the default, gives the same bits on every run and transport. False
+                lets a GPU sum dq in any order, which is faster and changes its last bits.
+            **options: Those of the forward pass.
+        """
+        tensors = dict(q=q, k=k, v=v, dout=dout, out=out, lse=lse)
+        return run(self._attention_backward(tensors, options, timeout))
 
     def attention_blocks(
         self,

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import threading
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import grpc
 from google.protobuf.message import Message
@@ -13,15 +14,26 @@ from google.protobuf.message import Message
 from attnd import _address, _credentials, _reply, _retry
 from attnd._credentials import Credentials
 from attnd._deadline import Deadline
-from attnd._errors import CallError, Error, closed
+from attnd._errors import CallError, Error, closed, no_backward
 from attnd._link import Link
 from attnd._memory import Spare
 from attnd._reply import MessageT
+from attnd._request import Request
 from attnd._runtime import Runtime, T
 from attnd._shared_calls import SharedCalls
-from attnd.v1.attention_pb2 import GetServerInfoResponse
+from attnd.v1.attention_pb2 import FEATURE_BACKWARD, GetServerInfoResponse
 
 _DEFAULT_MESSAGE_BYTES = 4 << 20  # gRPC's default limit, which proxies keep too.
+
+
+class Limits(NamedTuple):
+    message_bytes: int  # The largest message to send or to ask for, which any proxy passes.
+    unary_bytes: int  # The largest that is worth a try.
+
+
+def limits_of(info: GetServerInfoResponse) -> Limits:
+    limit = info.limits.max_message_bytes or _DEFAULT_MESSAGE_BYTES
+    return Limits(min(limit, _DEFAULT_MESSAGE_BYTES), limit)
 
 
 @dataclasses.dataclass
@@ -56,6 +68,7 @@ class Endpoint:
     ) -> None:
         self.settings = settings
         self.closed = False
+        self.passes_large_messages = True
         self._address = pinned_to or settings.address
         self._pinned = pinned_to is not None
         self._tls = tls = settings.source.tls
@@ -63,7 +76,7 @@ class Endpoint:
             # The certificate is for the service's name, and not for a replica's address.
             self._tls = dataclasses.replace(tls, server_name=_address.tls_name(settings.address))
         self._first_credentials = credentials
-        self._message_bytes: int | None = None
+        self._info: GetServerInfoResponse | None = None
         self._lock = threading.Lock()  # Held to make, replace or close the link.
         self._link: Link | None = None  # Made on first use, when asyncio's loop is running.
 
@@ -105,7 +118,7 @@ class Endpoint:
                 result = await attempt(link)
             except CallError as error:
                 if not self._pinned and error.retry_after is None:
-                    self._message_bytes = None  # The server may have restarted with another limit.
+                    self._info = None  # The server may have restarted with another limit.
                 refused = error.code == grpc.StatusCode.UNAUTHENTICATED
                 if error.could_not_connect() or refused:
                     await self._read_credentials_again(link, refused)
@@ -121,22 +134,21 @@ class Endpoint:
             await settings.runtime.sleep(delay)
             retries += 1
 
-    async def message_bytes(self, link: Link, deadline: Deadline) -> int:
-        """The size of the largest message to send or to ask for. Call it within an attempt."""
-        if self._message_bytes is not None:
-            return self._message_bytes
-        try:
-            reply = await link.call("GetServerInfo", b"", deadline)
-        except CallError as error:
-            if error.code != grpc.StatusCode.UNIMPLEMENTED:  # A proxy may pass only some calls.
-                raise
-            reply = b""
-        return self.note_limits(_reply.parse(GetServerInfoResponse, reply))
-
-    def note_limits(self, info: GetServerInfoResponse) -> int:
-        limit = info.limits.max_message_bytes or _DEFAULT_MESSAGE_BYTES
-        self._message_bytes = size = min(limit, _DEFAULT_MESSAGE_BYTES)
-        return size
+    async def limits(self, link: Link, request: Request, deadline: Deadline) -> Limits:
+        """Call it within an attempt. Raises if the server can't do what `request` asks."""
+        info = self._info
+        if info is None or _lacks(info, request):
+            try:
+                reply = await link.call("GetServerInfo", b"", deadline)
+            except CallError as error:
+                if error.code != grpc.StatusCode.UNIMPLEMENTED:  # A proxy may pass only some calls.
+                    raise
+                reply = b""
+            self._info = info = _reply.parse(GetServerInfoResponse, reply)
+            if _lacks(info, request):
+                raise no_backward()
+        limits = limits_of(info)
+        return limits if self.passes_large_messages else Limits(limits[0], limits[0])
 
     def explain(self, error: CallError) -> Error:
         if self.closed:
@@ -183,3 +195,7 @@ class Endpoint:
                 return
             self._link = self._open(credentials)
         await failed.channel.close()  # Calls that it cancels are retried.
+
+
+def _lacks(info: GetServerInfoResponse, request: Request) -> bool:
+    return request.is_backward and bool(info.version) and FEATURE_BACKWARD not in info.features

@@ -36,6 +36,11 @@ def malformed_reply(problem: str) -> Error:
     return Error(grpc.StatusCode.INTERNAL, f"the server's reply is malformed: {problem}")
 
 
+def no_backward() -> Error:
+    message = "the server has no backward pass (FEATURE_BACKWARD): it needs a later attnd"
+    return Error(grpc.StatusCode.UNIMPLEMENTED, message)
+
+
 def closed() -> Error:
     return Error(grpc.StatusCode.CANCELLED, "the client is closed")
 

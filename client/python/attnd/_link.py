@@ -52,6 +52,9 @@ class Link:
     async def call(self, method: str, message: bytes, deadline: Deadline) -> bytes:
         return await self.channel.call(_SERVICE + method, message, self._metadata(), deadline)
 
+    def start(self, method: str, message: bytes, deadline: Deadline) -> Stream:
+        return self.channel.start(_SERVICE + method, message, self._metadata(), deadline)
+
     def stream(self, method: str, messages: Iterator[bytes], deadline: Deadline) -> Stream:
         return self.channel.stream(_SERVICE + method, messages, self._metadata(), deadline)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd import _tensors
-from attnd._tensors import HostTensor
-from attnd.v1.tensor_pb2 import DataType
+from attnd._tensors import HostTensor, Spec
 
 Bytes = NDArray[np.uint8]
 
 _MOST_SPARE_BYTES = 256 << 20
+_MOST_SPARES = 6  # The outputs of a forward and a backward pass.
 
 
 def lend(owner: object, address: int, size: int, on_return: Callable[[], object]) -> Bytes:
@@ -37,23 +36,34 @@ class _Base:
 
 
 class Spare:
-    """Keeps the last large output that the caller has dropped, for the next of the same size."""
+    """Keeps the last outputs that the caller has dropped, for the next of the same sizes.
+
+    It takes no lock, since a finalizer may run at any time.
+    """
 
     def __init__(self) -> None:
-        self._kept = collections.deque[Bytes](maxlen=1)
+        self._kept = collections.deque[Bytes](maxlen=_MOST_SPARES)
 
-    def empty(self, dtype: DataType, shape: tuple[int, ...]) -> HostTensor:
-        size = math.prod(shape) * _tensors.item_bytes(dtype)
-        if size > _MOST_SPARE_BYTES:
-            return HostTensor.empty(dtype, shape)
-        try:
-            memory = self._kept.pop()
-        except IndexError:
-            memory = np.empty(size, np.uint8)
-        if len(memory) != size:
-            memory = np.empty(size, np.uint8)
-        keep = functools.partial(self._kept.append, memory)
-        return HostTensor.within(lend(memory, memory.ctypes.data, size, keep), dtype, shape)
+    def empty(self, spec: Spec) -> HostTensor:
+        if not 0 < spec.nbytes <= _MOST_SPARE_BYTES:
+            return HostTensor.empty(*spec)
+        memory = self._take(spec.nbytes)
+        keep = functools.partial(self._keep, memory)
+        return HostTensor.within(lend(memory, memory.ctypes.data, len(memory), keep), *spec)
+
+    def _take(self, size: int) -> Bytes:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._kept)):
+                if len(memory := self._kept.pop()) == size:
+                    return memory
+                self._kept.appendleft(memory)
+        return np.empty(size, np.uint8)
+
+    def _keep(self, memory: Bytes) -> None:
+        self._kept.append(memory)
+        with contextlib.suppress(IndexError):
+            while sum(map(len, self._kept.copy())) > _MOST_SPARE_BYTES:
+                self._kept.popleft()
 
     def close(self) -> None:
         self._kept = collections.deque(maxlen=0)

@@ -42,6 +42,12 @@ class Options(_CommonOptions, total=False):
     cu_seqlens_k: Integers | None
 
 
+class BackwardOptions(Options, total=False):
+    """The keywords of Client.attention_backward(), which describes them."""
+
+    deterministic: bool
+
+
 class StepOptions(_CommonOptions, total=False):
     """The keywords of Cache.attend(), which describes them."""
 
@@ -58,11 +64,9 @@ def check_names(options: Mapping[str, object], kind: type) -> None:
 
 def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOptions:
     get = options.get
-    if _plain(causal := get("causal", False)) not in (True, False):
-        raise invalid("causal", reprlib.repr(causal), "True or False")
     return options_pb2.AttentionOptions(
         scale=real("scale", get("scale")),
-        causal=bool(causal),
+        causal=flag("causal", get("causal", False)),
         q_offset=integers("q_offset", get("q_offset")),
         k_offset=integers("k_offset", get("k_offset")),
         window=_window(get("window")),
@@ -73,6 +77,12 @@ def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOp
         cu_seqlens_q=integers("cu_seqlens_q", get("cu_seqlens_q")),
         cu_seqlens_k=integers("cu_seqlens_k", get("cu_seqlens_k")),
     )
+
+
+def flag(name: str, value: object) -> bool:
+    if _plain(value) not in (True, False):
+        raise invalid(name, reprlib.repr(value), "True or False")
+    return bool(value)
 
 
 def bounded(name: str, value: object, least: int, most: int = 2**63 - 1) -> int:

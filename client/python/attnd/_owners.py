@@ -13,7 +13,7 @@ from attnd import _address, _shared_calls
 from attnd._batch_streams import BatchStreams
 from attnd._credentials import Credentials
 from attnd._deadline import Deadline
-from attnd._endpoint import Endpoint, Settings
+from attnd._endpoint import Endpoint, Settings, limits_of
 from attnd._errors import Error, closed
 from attnd._leases import Leases
 from attnd._runtime import Lock, holding
@@ -32,7 +32,7 @@ class Owner:
 
     def __init__(self, endpoint: Endpoint, info: GetServerInfoResponse) -> None:
         self.endpoint = endpoint
-        self.message_bytes = endpoint.note_limits(info)
+        self.message_bytes = limits_of(info).message_bytes
         self.streams = BatchStreams()
         self.leases = Leases(endpoint, self.message_bytes, on_idle=self.streams.close_idle)
         self.caches = weakref.WeakSet[object]()  # Lost ones too, which still have to learn why.

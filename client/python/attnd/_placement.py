@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 
-from attnd import _reply, _tensors
+from attnd import _reply, _roles
 from attnd._errors import closed
 from attnd._memory import Bytes
 from attnd._region import Region
@@ -19,9 +18,8 @@ from attnd._request import Request
 from attnd._tensors import HostTensor
 from attnd.v1.attention_pb2 import AttendResponse
 from attnd.v1.cache_pb2 import CacheAccess
-from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32
 
-_LEAST_KEPT_BYTES = 1 << 20  # A smaller out is copied, so that keeping it doesn't keep a region.
+_LEAST_KEPT_BYTES = 1 << 20  # Smaller outputs are copied, so that they don't keep a region.
 
 
 class Placement:
@@ -33,19 +31,15 @@ class Placement:
         self._pool = pool
         self._tensors: dict[str, HostTensor] = {}
         self._places: dict[str, tuple[Region, int]] = {}
-        self._wanting = {
-            "out": (request.out_dtype, request.out_shape),
-            "lse": (DATA_TYPE_FLOAT32, request.lse_shape),
-        }
+        self._wanting = dict(request.outputs)
         for name, tensor in request.inputs.items():
             if tensor.bits.size and (place := pool.locate(tensor.bits)):
                 self._tensors[name], self._places[name] = tensor, place
             else:
-                self._wanting[name] = tensor.dtype, tensor.bits.shape
+                self._wanting[name] = request.specs[name]
 
     def sizes(self) -> list[int]:
-        wanted = self._wanting.values()
-        return [math.prod(shape) * _tensors.item_bytes(dtype) for dtype, shape in wanted]
+        return [spec.nbytes for spec in self._wanting.values()]
 
     def assign(self, blocks: Iterator[Bytes]) -> None:
         for (name, (dtype, shape)), block in zip(self._wanting.items(), blocks, strict=False):
@@ -68,15 +62,15 @@ class Placement:
     def message(self, access: CacheAccess | None = None) -> bytes:
         message = self._request.header(access)
         for name, (region, offset) in self._places.items():
-            is_input = name in self._request.inputs
-            place = (
-                getattr(message, name).region if is_input else getattr(message, f"{name}_region")
-            )
+            if name in self._request.inputs:
+                place = _roles.input_of(message, name).region
+            else:
+                place = _roles.output_region(message, name)
             place.region_id, place.offset = self.registrations[region].id, offset
         return message.SerializeToString()
 
     def read(self, response: AttendResponse) -> Reply:
-        out, lse = self._tensors["out"], self._tensors["lse"]
-        if out.bits.nbytes < _LEAST_KEPT_BYTES:
-            out, lse = (HostTensor(each.dtype, each.bits.copy()) for each in (out, lse))
-        return _reply.read_in_place(self._request, response, out, lse)
+        outputs = {name: self._tensors[name] for name in self._request.outputs}
+        if max(x.bits.nbytes for x in outputs.values()) < _LEAST_KEPT_BYTES:
+            outputs = {name: HostTensor(x.dtype, x.bits.copy()) for name, x in outputs.items()}
+        return _reply.read_in_place(self._request, response, outputs)

@@ -1,33 +1,53 @@
-"""Assembles out and lse from the messages of any call. Nothing here touches the network."""
+"""Assembles the outputs from the messages of any call. Nothing here touches the network."""
 
 from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from attnd import _framing, _tensors
-from attnd._errors import malformed_reply
+from attnd import _framing, _roles, _tensors
+from attnd._errors import malformed_reply, no_backward
 from attnd._request import Request
-from attnd._result import Result
-from attnd._tensors import Array, HostTensor
+from attnd._result import Gradients, Result
+from attnd._tensors import Array, HostTensor, Spec
 from attnd.v1 import attention_pb2, cache_pb2, stats_pb2, tensor_pb2
 
 MessageT = TypeVar("MessageT", bound=Message)
 
 
 class Reply(NamedTuple):
-    out: HostTensor
-    lse: HostTensor
+    tensors: Mapping[str, HostTensor | Array]  # An Array is already what the caller gets.
     stats: stats_pb2.Stats
     cache: cache_pb2.CacheProgress
 
     def to_result(self, like: Array, retries: int) -> Result[Any]:
-        out, lse = _tensors.to_caller(self.out, like), _tensors.to_caller(self.lse, like)
-        return Result(out, lse, self.stats, retries)
+        return Result(self._give("out", like), self._give("lse", like), self.stats, retries)
+
+    def to_gradients(self, like: Array, retries: int) -> Gradients[Any]:
+        dq, dk, dv = (self._give(name, like) for name in ("dq", "dk", "dv"))
+        shares, dsinks = self.tensors["dsinks"], None
+        if (shares.bits if isinstance(shares, HostTensor) else shares).shape[1]:
+            dsinks = _tensors.to_caller(_sum_of_rows(shares), like)
+        return Gradients(dq, dk, dv, dsinks, self.stats, retries)
+
+    def _give(self, name: str, like: Array) -> Any:
+        tensor = self.tensors[name]
+        return _tensors.to_caller(tensor, like) if isinstance(tensor, HostTensor) else tensor
+
+
+def _sum_of_rows(rows: HostTensor | Array) -> HostTensor:
+    """Always here on the host, first row to last, so that every transport gives the same bits."""
+    if not isinstance(rows, HostTensor):
+        rows = _tensors.from_caller(rows, tensor_pb2.DATA_TYPE_FLOAT32)
+    values = _tensors.of_kind(rows, None)
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = values.cumsum(0, np.float64)[-1:].sum(0)  # The last row, or zeros.
+        return _tensors.from_caller(sums.astype(np.float32), rows.dtype)
 
 
 def parse(kind: type[MessageT], message: bytes) -> MessageT:
@@ -37,46 +57,67 @@ def parse(kind: type[MessageT], message: bytes) -> MessageT:
         raise malformed_reply(f"a message is not a valid {kind.__name__}") from None
 
 
-def read_unary(request: Request, response: attention_pb2.AttendResponse) -> Reply:
-    out, lse = _outputs(request, _Whole)
-    tensors = out.receive_into(None), lse.receive_into(None)
-    for output, tensor in (out, response.out), (lse, response.lse):
-        output.check(tensor)
-        output.write(0, memoryview(tensor.data))
+def read_message(
+    request: Request, message: bytes, into: Mapping[str, HostTensor] | None = None
+) -> Reply:
+    """From a serialized AttendResponse. See _Whole for `into`."""
+    rest, data = _framing.split_response(message)
+    return read_unary(request, parse(attention_pb2.AttendResponse, rest), data, into)
+
+
+def read_unary(
+    request: Request,
+    response: attention_pb2.AttendResponse,
+    data: Mapping[str, memoryview] | None = None,
+    into: Mapping[str, HostTensor] | None = None,
+) -> Reply:
+    """`data` is what split_response() has taken out of `response`."""
+    _check_announced(request, response)
+    outputs = _wholes(request, into)
+    for name, output in outputs.items():
+        taken = data.get(name) if data else None
+        output.write(0, taken or memoryview(_roles.output_of(response, name).data))
         output.check_complete()
-    return _reply(*tensors, response)
+    return _reply({name: output.tensor for name, output in outputs.items()}, response)
 
 
 def read_in_place(
-    request: Request, response: attention_pb2.AttendResponse, out: HostTensor, lse: HostTensor
+    request: Request,
+    response: attention_pb2.AttendResponse,
+    tensors: Mapping[str, HostTensor | Array],
 ) -> Reply:
-    """For outputs that the server has written to a region."""
-    for output, tensor in zip(_outputs(request, _Whole), (response.out, response.lse), strict=True):
-        output.check(tensor)
-    return _reply(out, lse, response)
+    """For outputs that the server has written to regions."""
+    _check_announced(request, response)
+    return _reply(tensors, response)
 
 
-def _reply(out: HostTensor, lse: HostTensor, response: attention_pb2.AttendResponse) -> Reply:
+def _reply(
+    tensors: Mapping[str, HostTensor | Array], response: attention_pb2.AttendResponse
+) -> Reply:
     stats = stats_pb2.Stats()
     stats.CopyFrom(response.stats)  # A part of a message would keep all its memory alive.
-    return Reply(out, lse, stats, response.cache)
+    return Reply(tensors, stats, response.cache)
+
+
+def _check_announced(request: Request, answer: _roles.Answer) -> None:
+    if request.is_backward and not answer.HasField("gradients"):
+        raise no_backward()  # An older replica passes over the field, and attends.
+    for name, spec in request.outputs.items():
+        tensor = _roles.output_of(answer, name)
+        shape = tuple(tensor.shape[:])
+        # A step without q has no heads to compare.
+        if (tensor.dtype, shape) != spec and not (0 in shape and 0 in spec.shape):
+            raise malformed_reply(f"{name} has another dtype or shape than was asked for")
 
 
 class _Output(abc.ABC):
     """A tensor whose bytes arrive front to back."""
 
-    def __init__(self, name: str, dtype: tensor_pb2.DataType, shape: tuple[int, ...]) -> None:
+    def __init__(self, name: str, spec: Spec) -> None:
         self._name = name
-        self._dtype = dtype
-        self._shape = shape
-        self._size = math.prod(shape) * _tensors.item_bytes(dtype)
+        self._dtype, self._shape = spec
+        self._size = spec.nbytes
         self._filled = 0
-
-    def check(self, announced: tensor_pb2.Tensor) -> None:
-        if self._size == 0 and 0 in announced.shape:  # A step without q has no heads to compare.
-            return
-        if announced.dtype != self._dtype or tuple(announced.shape) != self._shape:
-            raise malformed_reply(f"{self._name} has another dtype or shape than was asked for")
 
     def write(self, offset: int, data: memoryview) -> None:
         end = offset + len(data)
@@ -94,12 +135,13 @@ class _Output(abc.ABC):
 
 
 class _Whole(_Output):
-    def receive_into(self, tensor: HostTensor | None) -> HostTensor:
-        """Into new memory, or into a tensor that is dense but for its first axis."""
-        tensor = tensor or HostTensor.empty(self._dtype, self._shape)
-        first, *rest = tensor.bits.shape
-        self._rows = tensor.bits.reshape(first, math.prod(rest)).view(np.uint8)
-        return tensor
+    """Goes into new memory, or into a tensor that is dense but for its first axis."""
+
+    def __init__(self, name: str, spec: Spec, into: HostTensor | None) -> None:
+        super().__init__(name, spec)
+        self.tensor = into or HostTensor.empty(*spec)
+        first, *rest = self.tensor.bits.shape
+        self._rows = self.tensor.bits.reshape(first, math.prod(rest)).view(np.uint8)
 
     def _store(self, data: memoryview) -> None:
         _tensors.scatter(data, self._rows, self._filled)
@@ -108,8 +150,8 @@ class _Whole(_Output):
 class _Rows(_Output):
     """Holds only the bytes that have not been taken."""
 
-    def __init__(self, name: str, dtype: tensor_pb2.DataType, shape: tuple[int, ...]) -> None:
-        super().__init__(name, dtype, shape)
+    def __init__(self, name: str, spec: Spec) -> None:
+        super().__init__(name, spec)
         self._held = bytearray()
 
     def whole_rows(self, tokens: int) -> int:
@@ -127,22 +169,17 @@ class _Rows(_Output):
         self._held += data
 
 
-_OutputT = TypeVar("_OutputT", bound=_Output)
-
-
-def _outputs(request: Request, kind: type[_OutputT]) -> tuple[_OutputT, _OutputT]:
-    return (
-        kind("out", request.out_dtype, request.out_shape),
-        kind("lse", tensor_pb2.DATA_TYPE_FLOAT32, request.lse_shape),
-    )
+def _wholes(request: Request, into: Mapping[str, HostTensor] | None) -> dict[str, _Whole]:
+    specs = request.outputs.items()
+    return {name: _Whole(name, spec, into[name] if into else None) for name, spec in specs}
 
 
 class _Reader:
     """Takes a stream's messages in order. Call finish() once the call has ended with OK."""
 
-    def __init__(self, out: _Output, lse: _Output) -> None:
-        self._by_role: dict[int, _Output]
-        self._by_role = {tensor_pb2.TENSOR_ROLE_OUT: out, tensor_pb2.TENSOR_ROLE_LSE: lse}
+    def __init__(self, request: Request, outputs: Mapping[str, _Output]) -> None:
+        self._request = request
+        self._by_role = {_roles.ROLES[name]: output for name, output in outputs.items()}
         self._accepted: attention_pb2.AttendStreamResponse.Accepted | None = None
         self._stats: stats_pb2.Stats | None = None
 
@@ -155,8 +192,7 @@ class _Reader:
         response = parse(attention_pb2.AttendStreamResponse, message)
         if response.HasField("accepted"):
             self._accepted = response.accepted
-            self._by_role[tensor_pb2.TENSOR_ROLE_OUT].check(response.accepted.out)
-            self._by_role[tensor_pb2.TENSOR_ROLE_LSE].check(response.accepted.lse)
+            _check_announced(self._request, response.accepted)
         elif response.HasField("stats"):
             self._stats = response.stats
 
@@ -169,22 +205,19 @@ class _Reader:
 
 
 class StreamReader(_Reader):
-    def __init__(
-        self, request: Request, out: HostTensor | None = None, lse: HostTensor | None = None
-    ) -> None:
-        outputs = _outputs(request, _Whole)
-        self._tensors = outputs[0].receive_into(out), outputs[1].receive_into(lse)
-        super().__init__(*outputs)
+    def __init__(self, request: Request, into: Mapping[str, HostTensor] | None = None) -> None:
+        self._outputs = _wholes(request, into)
+        super().__init__(request, self._outputs)
 
     def finish(self) -> Reply:
-        return Reply(*self._tensors, *self._end())
+        return Reply({name: each.tensor for name, each in self._outputs.items()}, *self._end())
 
 
 class BlockReader(_Reader):
     def __init__(self, request: Request) -> None:
-        self._out, self._lse = _outputs(request, _Rows)
-        super().__init__(self._out, self._lse)
-        self._tokens = math.prod(request.lse_shape[:-1])
+        self._out, self._lse = (_Rows(*each) for each in request.outputs.items())
+        super().__init__(request, dict(out=self._out, lse=self._lse))
+        self._tokens = math.prod(request.outputs["lse"].shape[:-1])
         self._taken = 0
 
     def take_rows(self) -> tuple[int, HostTensor, HostTensor] | None:

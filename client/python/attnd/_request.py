@@ -5,36 +5,29 @@ from __future__ import annotations
 import copy
 import heapq
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from attnd import _framing, _memory, _options, _tensors
+from attnd import _framing, _memory, _options, _roles, _tensors
 from attnd._errors import invalid
-from attnd._tensors import Array, HostTensor
+from attnd._tensors import Array, HostTensor, Spec
 from attnd.v1 import attention_pb2, cache_pb2, options_pb2, tensor_pb2
 
 _CHUNK_BYTES = 1 << 20
 _OVERHEAD_BYTES = 2 << 10  # Room in a message for framing, shapes, stats or an error.
+_SENDING_ORDER = (*_roles.OF_SCORES, *"kvq", *_roles.BACKWARD_INPUTS)
 _PRIORITIES = {
     "low": attention_pb2.PRIORITY_LOW,
     "normal": attention_pb2.PRIORITY_UNSPECIFIED,
     "high": attention_pb2.PRIORITY_HIGH,
 }
-_ROLES = {
-    "q": tensor_pb2.TENSOR_ROLE_Q,
-    "k": tensor_pb2.TENSOR_ROLE_K,
-    "v": tensor_pb2.TENSOR_ROLE_V,
-    "bias": tensor_pb2.TENSOR_ROLE_BIAS,
-    "mask": tensor_pb2.TENSOR_ROLE_MASK,
-}
 
 
 class _Piece(NamedTuple):
     progress: float  # The fraction of its tensor that comes before it.
-    role: tensor_pb2.TensorRole
+    role: int
     offset: int
     bits: NDArray[Any]
 
@@ -58,21 +51,30 @@ def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> N
         raise invalid(f"{name}.shape", list(shape), expected)
 
 
-def stateless(q: Array, k: Array, v: Array, options: Mapping[str, Any]) -> Request:
-    _options.check_names(options, _options.Options)
+def stateless(tensors: Mapping[str, Array], options: Mapping[str, Any]) -> Request:
+    """`tensors` holds q, k and v, and for a backward request dout, out and lse."""
+    is_backward = "dout" in tensors
+    _options.check_names(options, _options.BackwardOptions if is_backward else _options.Options)
     ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
-    tensors = dict(q=q, k=k, v=v)
-    for name, value in tensors.items():
-        check_rank(name, value, ragged=ragged)
-    request = Request(tensors, (*q.shape[:-1], v.shape[-1]), options)
-    request.check_bias_and_mask(kv_len=k.shape[-3])
+    q, k, v = (check_rank(name, tensors[name], ragged=ragged) for name in "qkv")
+    out_shape = (*q[:-1], v[-1])
+    for name in _roles.BACKWARD_INPUTS if is_backward else ():
+        expected = out_shape[:-1] if name == "lse" else out_shape
+        if (shape := _tensors.shape_of(name, tensors[name])) != expected:
+            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(expected)}")
+    request = Request(tensors, out_shape, options)
+    request.check_bias_and_mask(kv_len=k[-3])
     return request
 
 
 class Request:
     """Views the caller's tensors, and can be sent any number of times.
 
-    `tensors` holds q, k and v, or those that a step has. They must have passed check_rank().
+    `tensors` holds q, k and v first, or those that a step has. They must have passed check_rank().
+
+    Attributes:
+        specs: Of the inputs.
+        outputs: out and lse, or the gradients.
     """
 
     def __init__(
@@ -85,22 +87,26 @@ class Request:
         if not isinstance(priority, str) or priority not in _PRIORITIES:
             raise invalid("priority", repr(priority), "'low', 'normal' or 'high'")
         self._priority = _PRIORITIES[priority]
+        self.is_backward = "dout" in tensors
+        self._deterministic = _options.flag("deterministic", options.get("deterministic", True))
         self.options = _options.encode(options, heads=out_shape[-2])
-        self.inputs = {name: _tensors.from_caller(name, value) for name, value in tensors.items()}
-        first = next(iter(tensors))
-        self.like = tensors[first]  # The results are of its kind.
-        self.out_dtype = self.inputs[first].dtype
-        self.out_shape, self.lse_shape = out_shape, out_shape[:-1]
+        self.like = next(iter(tensors.values()))  # The results are of its kind.
+        self.values = dict(tensors)
+        self._out_shape = out_shape
         self._score_shapes = {}
-        for name in "bias", "mask":
+        for name in _roles.OF_SCORES:
             if (value := options.get(name)) is not None:
                 self._score_shapes[name] = _tensors.shape_of(name, value)
-                compact = _tensors.unbroadcast(value)
-                self.inputs[name] = _tensors.from_caller(name, compact, boolean=name == "mask")
+                self.values[name] = _tensors.unbroadcast(value)
+        self.specs = {name: _tensors.spec_of(name, value) for name, value in self.values.items()}
         self._measure()
         if self.transport == "unary" and self.request_bytes >= 2**31:
             inputs = self.request_bytes - self.header_bytes
             raise invalid("transport", f"'unary' for {inputs} bytes", "'stream' from 2 GiB up")
+        self.inputs = {
+            name: _tensors.from_caller(value, self.specs[name].dtype)
+            for name, value in self.values.items()
+        }
 
     def with_inputs(
         self, inputs: dict[str, HostTensor], options: options_pb2.AttentionOptions
@@ -108,8 +114,8 @@ class Request:
         """A part of this stateless request."""
         part = copy.copy(self)
         part.inputs, part.options = inputs, options
-        part.lse_shape = inputs["q"].bits.shape[:-1]
-        part.out_shape = (*part.lse_shape, self.out_shape[-1])
+        part.specs = {name: Spec(x.dtype, x.bits.shape) for name, x in inputs.items()}
+        part._out_shape = (*part.specs["q"].shape[:-1], self._out_shape[-1])
         part._measure()
         return part
 
@@ -124,61 +130,66 @@ class Request:
         return bool(self.transport == "stream")
 
     def unary_message(self, access: cache_pb2.CacheAccess | None = None) -> bytes:
-        rest = self._without_tensors(access)
-        pieces: list[bytes | memoryview] = []
-        for name, tensor in self.inputs.items():
-            number = rest.DESCRIPTOR.fields_by_name[name].number
-            pieces += _framing.encode_tensor(
-                number, tensor.spec(), _tensors.wire_bytes(tensor.bits)
-            )
-        return b"".join((*pieces, rest.SerializeToString()))
+        return _framing.encode_request(self._without_tensors(access), self.inputs)
 
     def stream_messages(
         self, message_bytes: int, access: cache_pb2.CacheAccess | None = None
     ) -> Iterator[bytes]:
-        """The header, bias and mask, then q, k and v abreast, so that early rows can be computed.
+        """The header, bias and mask, then the others abreast, so that early rows can be computed.
 
         Each chunk is made when it is asked for, so no copy of a whole tensor ever exists.
         """
         yield attention_pb2.AttendStreamRequest(header=self.header(access)).SerializeToString()
         chunk_bytes = min(_CHUNK_BYTES, message_bytes - _OVERHEAD_BYTES)
-        bias, mask, *kvq = (self._pieces(name, chunk_bytes) for name in ("bias", "mask", *"kvq"))
-        abreast = heapq.merge(*kvq, key=lambda piece: piece.progress)
+        bias, mask, *others = (self._pieces(name, chunk_bytes) for name in _SENDING_ORDER)
+        abreast = heapq.merge(*others, key=lambda piece: piece.progress)
         _memory.keep_heap()
-        encoder = _framing.ChunkEncoder()
         for piece in itertools.chain(bias, mask, abreast):
-            yield encoder.encode(piece.role, piece.offset, piece.bits)
+            yield _framing.encode_chunk(piece.role, piece.offset, piece.bits)
 
     def header(self, access: cache_pb2.CacheAccess | None) -> attention_pb2.AttendRequest:
         """All but the tensors' data."""
         header = self._without_tensors(access)
-        for name, tensor in self.inputs.items():
-            getattr(header, name).CopyFrom(tensor.spec())
+        for name, spec in self.specs.items():
+            tensor = _roles.input_of(header, name)
+            tensor.dtype = spec.dtype
+            tensor.shape.extend(spec.shape)
         return header
 
     def _without_tensors(self, access: cache_pb2.CacheAccess | None) -> attention_pb2.AttendRequest:
-        return attention_pb2.AttendRequest(
+        message = attention_pb2.AttendRequest(
             options=self.options, priority=self._priority, cache=access
         )
+        if self.is_backward:
+            message.backward.deterministic = self._deterministic
+        return message
 
     def _measure(self) -> None:
         """At most this much of a unary message, without and with its data, and of its reply."""
+        self.outputs = self._output_specs()
         self.header_bytes = self.options.ByteSize() + _OVERHEAD_BYTES
-        self.request_bytes = self.header_bytes + sum(x.bits.nbytes for x in self.inputs.values())
-        row_bytes = self.out_shape[-1] * _tensors.item_bytes(self.out_dtype) + 4
-        self.reply_bytes = math.prod(self.lse_shape) * row_bytes + _OVERHEAD_BYTES
+        self.request_bytes = self.header_bytes + sum([x.nbytes for x in self.specs.values()])
+        self.reply_bytes = _OVERHEAD_BYTES + sum([x.nbytes for x in self.outputs.values()])
         self.wire_bytes = self.request_bytes + self.reply_bytes
+
+    def _output_specs(self) -> dict[str, Spec]:
+        dtype, shape = next(iter(self.specs.values())).dtype, self._out_shape
+        if not self.is_backward:
+            return dict(out=Spec(dtype, shape), lse=Spec(tensor_pb2.DATA_TYPE_FLOAT32, shape[:-1]))
+        batch = shape[0] if len(shape) == 4 else len(self.options.cu_seqlens_q[1:])
+        dsinks = Spec(tensor_pb2.DATA_TYPE_FLOAT32, (batch, shape[-2] if self.options.sinks else 0))
+        return dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
 
     def _pieces(self, name: str, chunk_bytes: int) -> Iterator[_Piece]:
         if name not in self.inputs:
             return
         bits, offset = self.inputs[name].bits, 0
         for piece in _tensors.pieces(bits, chunk_bytes):
-            yield _Piece(offset / bits.nbytes, _ROLES[name], offset, piece)
+            yield _Piece(offset / bits.nbytes, _roles.ROLES[name], offset, piece)
             offset += piece.nbytes
 
     def _scores_shape(self, kv_len: int) -> list[int]:
-        *batch, q_len, heads = self.lse_shape
+        *batch, q_len, heads = self._out_shape[:-1]
         if batch:
             return [*batch, heads, q_len, kv_len]
         q_lens, kv_lens = (

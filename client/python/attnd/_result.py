@@ -33,6 +33,27 @@ class Result(Generic[ArrayT]):
 
 
 @dataclass(frozen=True, eq=False)
+class Gradients(Generic[ArrayT]):
+    """What attention_backward returns. The arrays are writable, of q's kind, and on q's device.
+
+    Attributes:
+        dq: In q's dtype and shape.
+        dk: In k's.
+        dv: In v's.
+        dsinks: [heads], float32, summed over the batch. None without `sinks`.
+        stats: What the request cost on the server.
+        retries: How often the request was sent again.
+    """
+
+    dq: ArrayT
+    dk: ArrayT
+    dv: ArrayT
+    dsinks: ArrayT | None = None
+    stats: Stats = field(default_factory=Stats)
+    retries: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class Block(Generic[ArrayT]):
     """The output of consecutive query tokens, counted through the whole batch.
 

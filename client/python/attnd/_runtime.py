@@ -45,6 +45,9 @@ class Channel(Protocol):
         self, method: str, message: bytes, metadata: Metadata, deadline: Deadline
     ) -> bytes: ...
 
+    def start(self, method: str, message: bytes, metadata: Metadata, deadline: Deadline) -> Stream:
+        """Like call(), as a stream of one reply, which another thread can cancel."""
+
     def stream(
         self, method: str, messages: Iterator[bytes], metadata: Metadata, deadline: Deadline
     ) -> Stream:

@@ -1,12 +1,13 @@
-"""One stateless request, as several streams on a connection each."""
+"""One stateless request, as several calls on a connection each."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import grpc
 
+from attnd import _memory, _reply
 from attnd._deadline import Deadline
 from attnd._endpoint import Endpoint
 from attnd._errors import CallError, Error
@@ -17,10 +18,13 @@ from attnd._reply import Reply, StreamReader
 from attnd._request import Request
 from attnd._runtime import Stream, raise_first
 from attnd._spread_plan import Part
-from attnd._tensors import HostTensor
 from attnd.v1.cache_pb2 import CacheProgress
 from attnd.v1.stats_pb2 import Stats
-from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32
+
+_Code = grpc.StatusCode
+# grpcio's work on each message of a stream holds the GIL, and passes it between three threads, so a
+# part goes in one message. But the copies of a larger one don't fit the heap that glibc keeps.
+_MOST_UNARY_BYTES = 16 << 20
 
 
 class Spread:
@@ -28,8 +32,7 @@ class Spread:
 
     def __init__(self, request: Request, spare: Spare, deadline: Deadline) -> None:
         self._deadline = deadline
-        self._out = spare.empty(request.out_dtype, request.out_shape)
-        self._lse = HostTensor.empty(DATA_TYPE_FLOAT32, request.lse_shape)
+        self._outputs = {name: spare.empty(spec) for name, spec in request.outputs.items()}
         self._streams: list[Stream] = []
         self._stopped: tuple[grpc.StatusCode, str] | None = None  # What the others then raise.
 
@@ -41,7 +44,7 @@ class Spread:
         finally:  # Ctrl-C reaches only one of the threads.
             self._stop(grpc.StatusCode.CANCELLED, "the call has ended")
         stats, retries = zip(*sent, strict=True)
-        return Reply(self._out, self._lse, merge_stats(stats), CacheProgress()), sum(retries)
+        return Reply(self._outputs, merge_stats(stats), CacheProgress()), sum(retries)
 
     async def _send_part(self, endpoint: Endpoint, part: Part) -> tuple[Stats, int]:
         try:
@@ -53,20 +56,40 @@ class Spread:
 
     async def _attempt(self, endpoint: Endpoint, part: Part, link: Link) -> Stats:
         self._check_running()
-        message_bytes = await endpoint.message_bytes(link, self._deadline)
-        reader = StreamReader(part.request, _share(self._out, part, 2), _share(self._lse, part, 1))
-        messages = part.request.stream_messages(message_bytes)
-        self._streams.append(stream := link.stream("AttendStream", messages, self._deadline))
+        request, runtime = part.request, endpoint.settings.runtime
+        limits = await endpoint.limits(link, request, self._deadline)
+        into = {name: part.share(name, whole) for name, whole in self._outputs.items()}
+        if not request.is_streamed(min(limits.unary_bytes, _MOST_UNARY_BYTES)):
+            _memory.keep_heap()
+            replies: list[bytes] = []
+            call = link.start(
+                "Attend", await runtime.compute(request.unary_message), self._deadline
+            )
+            try:
+                await self._read(call, replies.append)
+            except CallError as error:
+                if error.code != _Code.RESOURCE_EXHAUSTED or error.retry_after is not None:
+                    raise
+                endpoint.passes_large_messages = False  # A proxy has a lower limit than the server.
+            else:
+                read = functools.partial(_reply.read_message, request, replies.pop(), into)
+                return (await runtime.compute(read)).stats
+        reader = StreamReader(request, into)
+        messages = request.stream_messages(limits.message_bytes)
+        await self._read(link.stream("AttendStream", messages, self._deadline), reader.read)
+        return reader.finish().stats
+
+    async def _read(self, stream: Stream, take: Callable[[bytes], None]) -> None:
+        self._streams.append(stream)
         try:
             self._check_running()  # _stop() may have missed this stream.
             while (message := await stream.read()) is not None:
-                reader.read(message)
+                take(message)
         except CallError:
             self._check_running()
             raise
         finally:
             stream.cancel()
-        return reader.finish().stats
 
     def _stop(self, code: grpc.StatusCode, message: str) -> None:
         self._stopped = self._stopped or (code, message)
@@ -76,8 +99,3 @@ class Spread:
     def _check_running(self) -> None:
         if self._stopped:
             raise Error(*self._stopped)
-
-
-def _share(whole: HostTensor, part: Part, row_rank: int) -> HostTensor:
-    rows = whole.bits.reshape(-1, *whole.bits.shape[-row_rank:])
-    return HostTensor(whole.dtype, rows[part.tokens, part.heads])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attnd import _roles
 from attnd._request import Request
 from attnd._tensors import HostTensor
 from attnd.v1.options_pb2 import AttentionOptions
@@ -22,8 +23,16 @@ class Part(NamedTuple):
     """Some sequences, under the query heads of some KV heads."""
 
     request: Request
-    tokens: slice  # Of out, counted through the whole batch.
-    heads: slice
+    sequences: slice
+    queries: tuple[slice, slice]  # Tokens, counted through the whole batch, and heads.
+    keys: tuple[slice, slice]
+
+    def share(self, name: str, whole: HostTensor) -> HostTensor:
+        """Its place in a dense output of the whole request."""
+        if name == "dsinks":
+            return HostTensor(whole.dtype, whole.bits[self.sequences, self.queries[1]])
+        rows = whole.bits.reshape(-1, *whole.bits.shape[-1 if name == "lse" else -2 :])
+        return HostTensor(whole.dtype, rows[self.keys if name in _roles.OF_KEYS else self.queries])
 
 
 def cut(request: Request, most: int) -> list[Part]:
@@ -89,12 +98,12 @@ def _part(whole: Request, ends: NDArray[np.int64], sequences: slice, kv_heads: s
 
     inputs = {}
     for name, tensor in whole.inputs.items():
-        if name in ("bias", "mask"):
+        if name in _roles.OF_SCORES:
             longest = map(slice, np.diff(own).max(1).tolist())
             bits = _cut_scores(tensor.bits, sequences, heads, *longest)
         else:
-            rows, columns = (q_rows, heads) if name == "q" else (k_rows, kv_heads)
-            bits = tensor.bits[rows if is_ragged else sequences, ..., columns, :]
+            rows, columns = (k_rows, kv_heads) if name in _roles.OF_KEYS else (q_rows, heads)
+            bits = tensor.bits[rows, columns] if is_ragged else tensor.bits[sequences, :, columns]
         inputs[name] = HostTensor(tensor.dtype, bits)
 
     options = AttentionOptions()
@@ -105,7 +114,7 @@ def _part(whole: Request, ends: NDArray[np.int64], sequences: slice, kv_heads: s
         _cut_list(per_head, q.shape[-2], sequences, heads)
     if is_ragged:
         options.cu_seqlens_q[:], options.cu_seqlens_k[:] = (own - own[:, :1]).tolist()
-    return Part(whole.with_inputs(inputs, options), q_rows, heads)
+    return Part(whole.with_inputs(inputs, options), sequences, (q_rows, heads), (k_rows, kv_heads))
 
 
 def _cut_scores(bits: NDArray[Any], *cuts: slice) -> NDArray[Any]:

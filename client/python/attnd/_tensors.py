@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -33,7 +33,19 @@ _NUMPY_DTYPES: dict[int, np.dtype[Any]] = {
     tensor_pb2.DATA_TYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
     tensor_pb2.DATA_TYPE_BOOL: np.dtype(np.bool_),
 }
+_NAMES = {dtype: name for name, dtype in _WIRE_DTYPES.items()}
 _FLOAT_NAMES = ("float32", "float16", "bfloat16")
+
+
+class Spec(NamedTuple):
+    """A tensor without its data."""
+
+    dtype: tensor_pb2.DataType
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _NUMPY_DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -56,16 +68,13 @@ class HostTensor:
         size = item_bytes(dtype)
         return HostTensor(dtype, block[: math.prod(shape) * size].view(f"<i{size}").reshape(shape))
 
-    def spec(self) -> tensor_pb2.Tensor:
-        return tensor_pb2.Tensor(dtype=self.dtype, shape=self.bits.shape)
-
 
 def item_bytes(dtype: tensor_pb2.DataType) -> int:
     return _NUMPY_DTYPES[dtype].itemsize
 
 
 def dtype_name(dtype: tensor_pb2.DataType) -> str:
-    return _NUMPY_DTYPES[dtype].name
+    return _NAMES[dtype]
 
 
 def float_dtype(dtype: object) -> tensor_pb2.DataType:
@@ -82,14 +91,17 @@ def any_dtype(dtype: object) -> tensor_pb2.DataType:
     return _WIRE_DTYPES[name]
 
 
-def from_caller(name: str, value: Array, *, boolean: bool = False) -> HostTensor:
-    """Views `value` without copying it, unless it lies on another device."""
+def spec_of(name: str, value: Array) -> Spec:
     got = _dtype_of(name, value)
-    if boolean and got != "bool":
+    if name == "mask" and got != "bool":
         raise invalid(f"{name}.dtype", got, "bool; pass an additive mask as bias")
-    if not boolean and got not in _FLOAT_NAMES:
+    if name != "mask" and got not in _FLOAT_NAMES:
         raise invalid(f"{name}.dtype", got, "float32, float16 or bfloat16")
-    dtype = _WIRE_DTYPES[got]
+    return Spec(_WIRE_DTYPES[got], tuple(value.shape))
+
+
+def from_caller(value: Array, dtype: tensor_pb2.DataType) -> HostTensor:
+    """Views `value` without copying it, unless it lies on another device."""
     size = _NUMPY_DTYPES[dtype].itemsize
     if isinstance(value, np.ndarray):
         integer = np.dtype(f"i{size}").newbyteorder(value.dtype.byteorder)
@@ -111,7 +123,7 @@ def of_kind(tensor: HostTensor, kind: object) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(kind, torch.dtype):
         return bits.view(dtype)
-    return torch.from_numpy(bits).view(getattr(torch, dtype.name))
+    return torch.from_numpy(bits).view(getattr(torch, _NAMES[tensor.dtype]))
 
 
 def shape_of(name: str, value: Array) -> tuple[int, ...]:
