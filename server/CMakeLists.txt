@@ -18,19 +18,28 @@ add_library(attnd_server_core STATIC
   cache/page_pool.cc
   cache/step_request.cc
   memory/arena.cc
+  memory/heap.cc
   memory/region_store.cc
   memory/staging_pool.cc
   scheduler/batcher.cc
+  scheduler/blocks.cc
   scheduler/device.cc
   scheduler/job.cc
+  scheduler/job_layout.cc
+  scheduler/operation.cc
   scheduler/scheduler.cc
   scheduler/shared_arena.cc
   scheduler/shared_budget.cc
   scheduler/work_plan.cc
   worker/cpu_backend.cc
-  worker/$<IF:$<BOOL:${ATTND_HAVE_CUDA}>,cuda_backend.cc,cuda_backend_absent.cc>
   worker/open_backends.cc
   worker/worker.cc)
+if(ATTND_HAVE_CUDA)
+  target_sources(attnd_server_core PRIVATE
+    worker/cuda_backend.cc worker/cuda_copies.cc worker/cuda_ipc.cc)
+else()
+  target_sources(attnd_server_core PRIVATE worker/cuda_backend_absent.cc)
+endif()
 target_link_libraries(attnd_server_core
   PUBLIC attnd::kernels absl::strings absl::synchronization absl::time Threads::Threads
   PRIVATE spdlog::spdlog)
@@ -49,8 +58,10 @@ add_library(attnd_server STATIC
   rpc/control_calls.cc
   rpc/exchange_call.cc
   rpc/health_call.cc
+  rpc/region_slices.cc
   rpc/region_socket.cc
   rpc/region_transfer.cc
+  rpc/reply_wire.cc
   rpc/rpc_server.cc
   rpc/session.cc
   rpc/stream_call.cc

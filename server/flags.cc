@@ -125,6 +125,12 @@ void CheckDrainTime(const Server::Options& server) {
                    absl::FormatDuration(server.shutdown_grace)));
 }
 
+void CheckCudaIpc(const RegionSocket::Options& regions) {
+  if (!regions.cuda_ipc || !regions.path.empty()) return;
+  throw CLI::ValidationError("--cuda-ipc (ATTND_CUDA_IPC)",
+                             "got no --region-socket, expected one for callers to register on");
+}
+
 std::string VariableOf(const std::string& flag) {
   return "ATTND_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag.substr(2), {{"-", "_"}}));
 }
@@ -186,7 +192,10 @@ std::variant<Flags, int> ParseFlags(int argc, const char* const* argv) {
   Add(app, "--region-socket", rpc.regions.path, Text("PATH"),
       "Let callers on this host share memory, through this Unix socket. Default: off");
   Add(app, "--max-region-bytes", rpc.regions.max_bytes, Size(4096, kMaxTensorBytes),
-      "The memory that they share, together. Default: 4GiB");
+      "The host memory that they share, together. Default: 4GiB");
+  app.add_flag("--cuda-ipc", rpc.regions.cuda_ipc,
+               "Let them share GPU memory too. For trusted callers only; needs --region-socket")
+      ->envname(VariableOf("--cuda-ipc"));
   Add(app, "--workers-per-device", backend.workers, Count(64),
       "Launches in flight. Default: 2 on a GPU, 1 on the CPU");
   Add(app, "--cpu-threads", backend.cpu_threads, Count(4096),
@@ -219,6 +228,7 @@ std::variant<Flags, int> ParseFlags(int argc, const char* const* argv) {
     app.parse(argc, argv);
     CheckBuffers(rpc);
     CheckDrainTime(flags.server);
+    CheckCudaIpc(rpc.regions);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }

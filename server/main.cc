@@ -13,6 +13,7 @@
 #include "absl/time/clock.h"
 #include "server/base/log.h"
 #include "server/flags.h"
+#include "server/memory/heap.h"
 #include "server/metrics/admin_server.h"
 #include "server/server.h"
 #include "server/worker/open_backends.h"
@@ -59,6 +60,7 @@ T OrExit(absl::StatusOr<T> result) {
 }
 
 [[noreturn]] void Serve(const Flags& flags) {
+  KeepFreedHeap();
   SetLogLevel(flags.log_level);
   SetLogFormat(flags.log_format);
   CaptureGrpcLog();

@@ -94,7 +94,8 @@ absl::StatusOr<std::vector<PagePool::Holding>> PagePool::Allocate(const Account&
                                                                   int64_t bytes_to_leave) {
   const PoolUsage now = usage();
   const bool shares = !account.terms_.caller.identity.empty();
-  const int64_t most_bytes = shares ? now.capacity_bytes / 8 * 7 : now.capacity_bytes;
+  const int64_t most_bytes =
+      shares ? SharedBudget::LargestShare(now.capacity_bytes) : now.capacity_bytes;
   if (pages > most_bytes / account.page_bytes_) {
     return absl::InvalidArgumentError(
         absl::StrCat("pages (--cache-bytes): got a need for ", pages, " of ", account.page_bytes_,
@@ -109,7 +110,8 @@ absl::StatusOr<std::vector<PagePool::Holding>> PagePool::Allocate(const Account&
   if (left < 0) return no_room("caches hold ", now.used_bytes, " of ", now.capacity_bytes);
   if (left < bytes_to_leave)
     return no_room("other caches need ", bytes_to_leave, " kept for their next steps");
-  if (const int64_t held = *account.held_; shares && held + bytes > 7 * left) {
+  if (const int64_t held = *account.held_;
+      shares && !SharedBudget::IsFairShare(held + bytes, left)) {
     return no_room("this caller has its share: ", held, " of ", now.capacity_bytes);
   }
   std::vector<Holding> blocks;

@@ -59,7 +59,7 @@ absl::StatusOr<RegionStore::Slice> RegionStore::Find(const Caller& caller, const
         field + ": the region was freed, is another server's, or is not this caller's");
   }
   entry->second.owner = caller.identity;
-  const std::span<std::byte> whole = entry->second.region->memory.span();
+  const std::span<std::byte> whole = entry->second.region->bytes;
   if (offset < 0 || offset > std::ssize(whole) || bytes > std::ssize(whole) - offset) {
     return absl::InvalidArgumentError(absl::StrCat(field, ".offset: got ", offset, " for ", bytes,
                                                    " bytes, expected them within the region's ",

@@ -20,8 +20,11 @@ namespace attnd {
 
 // Its owner may rewrite it at any time, so it holds only tensors: nothing that is used as an index.
 struct Region {
-  Mapping memory;
-  Pin pin;
+  std::span<std::byte> bytes;
+  std::string gpu;  // The UUID of the GPU that holds them. Empty for the host's memory.
+  // What keeps them there.
+  std::optional<Mapping> mapping;
+  std::shared_ptr<void> hold;  // A Pin, or an open allocation.
 };
 
 // Thread-safe.

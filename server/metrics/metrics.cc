@@ -69,8 +69,8 @@ struct Families {
                                        "The most that calls may reserve for messages.");
   Gauge& pooled_replies = DefineGauge(registry, "attnd_pooled_reply_bytes",
                                       "Pooled buffers that replies are being sent from.");
-  Gauge& regions =
-      DefineGauge(registry, "attnd_region_bytes", "Memory that callers share with the server.");
+  Gauge& regions = DefineGauge(registry, "attnd_region_bytes",
+                               "Host memory that callers share with the server.");
   Family<Histogram>& duration =
       Define(prometheus::BuildHistogram(), registry, "attnd_request_duration_seconds",
              "From a successful request's arrival until its result was complete.");
@@ -86,6 +86,12 @@ struct Families {
                                   "Tensor bytes of successful requests.");
   Family<Counter>& flops = Define(prometheus::BuildCounter(), registry, "attnd_flops_total",
                                   "Operations of successful requests, computed from their shapes.");
+  Family<Histogram>& backward_duration =
+      Define(prometheus::BuildHistogram(), registry, "attnd_backward_duration_seconds",
+             "The part of attnd_request_duration_seconds that is of backward requests.");
+  Family<Counter>& backward_flops =
+      Define(prometheus::BuildCounter(), registry, "attnd_backward_flops_total",
+             "The part of attnd_flops_total that is of backward requests.");
   Family<Gauge>& queue = Define(prometheus::BuildGauge(), registry, "attnd_queue_depth",
                                 "Requests that are ready to run and wait for a worker.");
   Family<Gauge>& caches =
@@ -129,6 +135,8 @@ struct DeviceSeries {
   Counter& bytes_in = all.bytes.Add({{"device", device}, {"direction", "in"}});
   Counter& bytes_out = all.bytes.Add({{"device", device}, {"direction", "out"}});
   Counter& flops = all.flops.Add({{"device", device}});
+  Histogram& backward_duration = all.backward_duration.Add({{"device", device}}, seconds);
+  Counter& backward_flops = all.backward_flops.Add({{"device", device}});
 };
 
 }  // namespace
@@ -183,6 +191,9 @@ void Metrics::RecordResult(const RequestStats& stats) {
   series.bytes_in.Increment(static_cast<double>(stats.input_bytes));
   series.bytes_out.Increment(static_cast<double>(stats.output_bytes));
   series.flops.Increment(stats.flops);
+  if (!stats.backward) return;
+  series.backward_duration.Observe(absl::ToDoubleSeconds(stats.total_time));
+  series.backward_flops.Increment(stats.flops);
 }
 
 void Metrics::RecordLaunch(const std::string& device, int requests) {

@@ -11,6 +11,7 @@ namespace attnd {
 struct RequestStats {
   std::string device;
   std::string kernel;
+  bool backward = false;
   int batch_size = 0;
   int launches = 0;
 

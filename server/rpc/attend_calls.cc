@@ -14,7 +14,7 @@ class AttendCall final : public ExchangeCall {
   explicit AttendCall(CallEnvironment& environment) : ExchangeCall(environment, Method::kAttend) {}
 
  private:
-  absl::Status Receive(grpc::ByteBuffer& message) override {
+  absl::Status Receive(const grpc::ByteBuffer& message) override {
     v1::AttendRequest request;
     ATTND_RETURN_IF_ERROR(fields_.Parse(message, request));
     session_.emplace(MakeSessionSetup(), response_);
@@ -41,7 +41,7 @@ class BatchCall final : public ExchangeCall {
   BatchCall(CallEnvironment& environment, Method method) : ExchangeCall(environment, method) {}
 
  private:
-  absl::Status Receive(grpc::ByteBuffer& message) override {
+  absl::Status Receive(const grpc::ByteBuffer& message) override {
     v1::BatchRequest batch;
     const auto bytes = static_cast<int64_t>(message.Length());
     ATTND_RETURN_IF_ERROR(fields_.Parse(message, batch));

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
+#include "server/rpc/reply_wire.h"
 
 namespace attnd {
 
@@ -66,7 +67,7 @@ void BatchSession::Start(int index) {
     const int64_t outputs = output_bytes_ + bytes - kReplyOverheadBytes;
     if (outputs > room) {
       return absl::InvalidArgumentError(absl::StrCat(
-          "out and lse of the batch so far: got ", outputs, " bytes, expected at most the ", room,
+          "the outputs of the batch so far: got ", outputs, " bytes, expected at most the ", room,
           " that fit in one reply (max_message_bytes); split the batch"));
     }
     ATTND_RETURN_IF_ERROR(reserve(bytes));

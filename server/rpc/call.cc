@@ -42,13 +42,32 @@ void Call::Listen(CallEnvironment& environment, Method method) {
 void Call::Poll(QueueWaiter& queue) {
   void* tag = nullptr;
   for (bool ok = false; queue.Next(&tag, &ok);) {
-    const std::unique_ptr<Event> event(static_cast<Event*>(tag));
-    Call& call = *event->call;
-    queue.Note(call.method_ == Method::kBatchStream ? &call : nullptr);
-    const absl::MutexLock lock(&call.mutex_);
-    event->handler(ok);
-    if (call.self_) call.Advance();
+    std::unique_ptr<Event> event(static_cast<Event*>(tag));
+    event->ok = ok;
+    const std::shared_ptr<Call> call = std::move(event->call);
+    queue.Note(call->is_lockstep() ? call.get() : nullptr);
+    call->Handle(std::move(event));
   }
+}
+
+void Call::Handle(std::unique_ptr<Event> event) {
+  {
+    const absl::MutexLock lock(&events_mutex_);
+    if (std::exchange(handling_, true)) return events_.push_back(std::move(event));
+  }
+  for (; event; event = NextEvent()) {
+    event->handler(event->ok);
+    if (self_) Advance();
+  }
+}
+
+std::unique_ptr<Call::Event> Call::NextEvent() {
+  const absl::MutexLock lock(&events_mutex_);
+  handling_ = !events_.empty();
+  if (!handling_) return nullptr;
+  std::unique_ptr<Event> event = std::move(events_.front());
+  events_.erase(events_.begin());
+  return event;
 }
 
 void Call::OnClient() {
@@ -127,9 +146,6 @@ void* Call::FinishTag(std::function<void(bool ok)> handler) {
 }
 
 SessionSetup Call::MakeSessionSetup() {
-  // A call that came before the drain is accepted work, but not a stream's later batches.
-  const ServingPhase phase =
-      method_ == Method::kBatchStream ? environment_.registry.phase() : phase_at_start_;
   return {.scheduler = environment_.scheduler,
           .caches = environment_.caches,
           .clock = environment_.clock,
@@ -137,8 +153,9 @@ SessionSetup Call::MakeSessionSetup() {
           .request_id = NewRequestId(),
           .caller = caller_,
           .deadline = deadline_,
-          .takes_only_steps = phase != ServingPhase::kServing,
+          .takes_only_steps = [this] { return takes_only_steps(); },
           .on_progress = MakeWaker(),
+          .expect_progress = [this] { environment_.waiter->ExpectEvent(); },
           .reserve_buffers = [this](int64_t bytes) { return ReserveBuffers(bytes); },
           .fields = fields_,
           .regions = environment_.region_socket.empty() ? nullptr : &environment_.regions};

@@ -45,9 +45,11 @@ struct CallEnvironment {
   // Empty where regions are not offered.
   std::string region_socket;
   int64_t max_region_bytes = 0;
+  bool offers_cuda_ipc = false;
   RegionStore regions;
   AsyncServices service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
+  std::unique_ptr<QueueWaiter> waiter;
   CallRegistry registry;
   std::atomic<uint64_t> next_request_id;
 };
@@ -78,6 +80,12 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual void Start() = 0;
   // Does whatever has become possible. Follows Start() and every later event, until FinishTag().
   virtual void Advance() = 0;
+
+  // Whether the call only ever does one thing at a time, in round trips; see QueueWaiter::Note().
+  virtual bool is_lockstep() const { return false; }
+  // Whether a stateless request that arrives on this call now is refused because of a drain.
+  virtual bool takes_only_steps() const { return phase_at_start_ != ServingPhase::kServing; }
+  bool draining() const { return environment_.registry.phase() != ServingPhase::kServing; }
 
   // For one gRPC operation. Its result goes to `handler`.
   void* Tag(std::function<void(bool ok)> handler = [](bool) {});
@@ -117,8 +125,13 @@ class Call : public std::enable_shared_from_this<Call> {
   struct Event {
     std::shared_ptr<Call> call;
     std::function<void(bool ok)> handler;
+    bool ok = false;
   };
 
+  // Leaves the event to the thread that is handling one of this call's, if there is one. Waiting
+  // for that would keep this thread from the sockets and from other calls.
+  void Handle(std::unique_ptr<Event> event) ABSL_LOCKS_EXCLUDED(events_mutex_);
+  std::unique_ptr<Event> NextEvent() ABSL_LOCKS_EXCLUDED(events_mutex_);
   void OnClient();
   // Decides from the call's metadata alone.
   absl::Status Accept();
@@ -132,7 +145,10 @@ class Call : public std::enable_shared_from_this<Call> {
   CallRegistry::Entry entry_;  // Before gRPC's objects, so that the server outlives them.
   const Method method_;
 
-  absl::Mutex mutex_;           // Held while an event is handled.
+  absl::Mutex events_mutex_;
+  bool handling_ ABSL_GUARDED_BY(events_mutex_) = false;
+  std::vector<std::unique_ptr<Event>> events_ ABSL_GUARDED_BY(events_mutex_);  // A few at most.
+
   std::shared_ptr<Call> self_;  // From Start() to FinishTag().
   absl::Status refusal_;
   ServingPhase phase_at_start_ = ServingPhase::kServing;

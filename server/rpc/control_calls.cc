@@ -7,6 +7,7 @@
 #include "server/metrics/refusal.h"
 #include "server/rpc/cache_wire.h"
 #include "server/rpc/exchange_call.h"
+#include "server/rpc/reply_wire.h"
 #include "server/rpc/wire.h"
 
 namespace attnd {
@@ -21,7 +22,7 @@ class ControlCall final : public ExchangeCall {
   ControlCall(CallEnvironment& environment, Method method) : ExchangeCall(environment, method) {}
 
  private:
-  absl::Status Receive(grpc::ByteBuffer& message) override {
+  absl::Status Receive(const grpc::ByteBuffer& message) override {
     if (message.Length() > kMaxControlMessageBytes) {
       return absl::InvalidArgumentError(absl::StrCat("the message: got ", message.Length(),
                                                      " bytes, expected at most ",
@@ -35,7 +36,7 @@ class ControlCall final : public ExchangeCall {
     return reply_;
   }
 
-  absl::Status Dispatch(grpc::ByteBuffer& message) {
+  absl::Status Dispatch(const grpc::ByteBuffer& message) {
     switch (method()) {
       case Method::kCreateCache:
         return Answer(message, &ControlCall::Create);
@@ -55,7 +56,7 @@ class ControlCall final : public ExchangeCall {
   }
 
   template <typename Message, typename Reply>
-  absl::Status Answer(grpc::ByteBuffer& bytes,
+  absl::Status Answer(const grpc::ByteBuffer& bytes,
                       absl::Status (ControlCall::*handler)(const Message&, Reply&)) {
     Message message;
     Reply reply;
@@ -72,6 +73,7 @@ class ControlCall final : public ExchangeCall {
                    environment_.streams.capacity(), response);
     if (caller().local && !environment_.region_socket.empty()) {
       response.add_features(v1::FEATURE_SHARED_REGIONS);
+      if (environment_.offers_cuda_ipc) response.add_features(v1::FEATURE_CUDA_IPC);
       response.set_region_socket(environment_.region_socket);
       response.mutable_limits()->set_max_region_bytes(environment_.max_region_bytes);
     }

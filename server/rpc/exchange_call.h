@@ -23,7 +23,7 @@ class ExchangeCall : public Call {
   using Outcome = absl::StatusOr<grpc::ByteBuffer>;
 
   // A failure ends the call, and nothing may be running then.
-  virtual absl::Status Receive(grpc::ByteBuffer& message) = 0;
+  virtual absl::Status Receive(const grpc::ByteBuffer& message) = 0;
   // Follows Receive() and each later event, until it has an outcome, which it has also recorded.
   // Unless `interruption` is OK, the work is to be dropped.
   virtual std::optional<Outcome> Poll(const absl::Status& interruption) = 0;
@@ -33,6 +33,9 @@ class ExchangeCall : public Call {
 
   void Start() final;
   void Advance() final;
+  bool is_lockstep() const final { return repeats(); }
+  // A call that came before the drain is accepted work, but not a stream's later batches.
+  bool takes_only_steps() const final { return repeats() ? draining() : Call::takes_only_steps(); }
 
   bool repeats() const { return method() == Method::kBatchStream; }
   void Read();

@@ -10,6 +10,7 @@ class Message;
 namespace attnd::v1 {
 
 enum DataType : int;
+enum TensorRole : int;
 
 class AttendRequest;
 class AttendResponse;
@@ -19,6 +20,7 @@ class CacheInfo;
 class CacheProgress;
 class CacheSpec;
 class GetServerInfoResponse;
+class RegisterRegionRequest;
 class Stats;
 class Tensor;
 class TensorChunk;

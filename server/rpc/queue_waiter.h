@@ -3,6 +3,7 @@
 
 #include <grpcpp/completion_queue.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -37,6 +38,9 @@ class QueueWaiter {
     return false;
   }
 
+  // Keeps one thread asking for longer, where it spins at all: an event is due soon.
+  void ExpectEvent() { expected_until_ = Clock::now() + kExpectationTime; }
+
   // Before an event is handled. `stream` stands for its call if that only ever does one thing at a
   // time, and is otherwise null.
   void Note(const void* stream) {
@@ -49,7 +53,11 @@ class QueueWaiter {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   static constexpr int kLoneEvents = 32;
+  // Past this, the time to wake a thread no longer shows.
+  static constexpr std::chrono::milliseconds kExpectationTime{4};
 
   bool lone() const { return streak_ >= kLoneEvents; }
 
@@ -62,11 +70,11 @@ class QueueWaiter {
   }
 
   bool Spin(void** tag, bool* ok) {
-    using Clock = std::chrono::steady_clock;
     if (spin_time_.count() == 0 || spinning_.exchange(true)) return false;
     auto status = grpc::CompletionQueue::TIMEOUT;
     for (const auto end = Clock::now() + spin_time_;
-         status == grpc::CompletionQueue::TIMEOUT && Clock::now() < end;) {
+         status == grpc::CompletionQueue::TIMEOUT &&
+         Clock::now() < std::max(end, expected_until_.load());) {
       status = queue_.AsyncNext(tag, ok, gpr_time_0(GPR_CLOCK_MONOTONIC));
     }
     spinning_ = false;
@@ -76,6 +84,7 @@ class QueueWaiter {
   grpc::CompletionQueue& queue_;
   const std::chrono::microseconds spin_time_;
   std::atomic<bool> spinning_ = false;
+  std::atomic<Clock::time_point> expected_until_ = Clock::time_point();
 
   std::atomic<const void*> last_stream_ = nullptr;
   std::atomic<int> streak_ = 0;  // Its events in a row.

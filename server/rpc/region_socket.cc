@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "attnd/kernels/problem.h"
@@ -73,18 +74,19 @@ std::string UserOf(int socket) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Create(const Options& options,
-                                                                   Pinner pinner,
+                                                                   const Scheduler& scheduler,
                                                                    RegionStore& store,
                                                                    const Clock& clock) {
-  std::unique_ptr<RegionSocket> socket(new RegionSocket(options, std::move(pinner), store, clock));
+  std::unique_ptr<RegionSocket> socket(new RegionSocket(options, scheduler, store, clock));
   ATTND_RETURN_IF_ERROR(socket->Listen());
   socket->thread_ = std::thread(&RegionSocket::Serve, socket.get());
   return socket;
 }
 
-RegionSocket::RegionSocket(Options options, Pinner pinner, RegionStore& store, const Clock& clock)
+RegionSocket::RegionSocket(Options options, const Scheduler& scheduler, RegionStore& store,
+                           const Clock& clock)
     : options_(std::move(options)),
-      pinner_(std::move(pinner)),
+      scheduler_(scheduler),
       store_(store),
       clock_(clock),
       budget_(options_.max_bytes, "bytes") {}
@@ -94,6 +96,11 @@ RegionSocket::~RegionSocket() {
   eventfd_write(stop_.get(), 1);
   thread_.join();
   for (const Connection& connection : connections_) store_.Remove(connection.id);
+}
+
+bool RegionSocket::offers_cuda_ipc() const {
+  const auto is_gpu = [](const auto& device) { return !device->traits().uuid.empty(); };
+  return options_.cuda_ipc && std::ranges::any_of(scheduler_.devices(), is_gpu);
 }
 
 absl::Status RegionSocket::Listen() {
@@ -167,24 +174,58 @@ absl::Status RegionSocket::Register(Connection& connection, const std::string& p
         "the packet: got a damaged one, expected a RegisterRegionRequest");
   }
   ATTND_RETURN_IF_ERROR(CheckKnown(request, "the request"));
-  ATTND_RETURN_IF_ERROR(
-      CheckRange("size_bytes (max_region_bytes)", request.size_bytes(), 1, budget_.capacity()));
-  ATTND_ASSIGN_OR_RETURN(Mapping memory, RegionStore::Map(file, request.size_bytes()));
   const auto registered = [](const Connection& other) { return other.region != nullptr; };
   if (std::ranges::count_if(connections_, registered) >= options_.max_connections) {
     return absl::ResourceExhaustedError(
         absl::StrCat("regions: no room now for more than ", options_.max_connections));
   }
-  auto lease = budget_.Take(UserOf(connection.socket.get()), request.size_bytes());
+  ATTND_ASSIGN_OR_RETURN(Region region, request.has_cuda()
+                                            ? OpenOnGpu(request, file)
+                                            : OpenOnHost(connection, file, request.size_bytes()));
+  connection.region = std::make_shared<Region>(std::move(region));
+  connection.id = store_.Add(connection.region);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Region> RegionSocket::OpenOnHost(Connection& connection, int file, int64_t bytes) {
+  ATTND_RETURN_IF_ERROR(CheckRange("size_bytes (max_region_bytes)", bytes, 1, budget_.capacity()));
+  ATTND_ASSIGN_OR_RETURN(Mapping memory, RegionStore::Map(file, bytes));
+  auto lease = budget_.Take(UserOf(connection.socket.get()), bytes);
   if (!lease.ok()) {
     return absl::ResourceExhaustedError(
         absl::StrCat("regions (max_region_bytes): ", lease.status().message()));
   }
-  ATTND_ASSIGN_OR_RETURN(Pin pin, pinner_(memory.span()));
+  const std::span<std::byte> span = memory.span();
+  ATTND_ASSIGN_OR_RETURN(Pin pin, scheduler_.devices().front()->backend().PinMemory(span));
   connection.lease.emplace(*std::move(lease));
-  connection.region = std::make_shared<Region>(Region{std::move(memory), std::move(pin)});
-  connection.id = store_.Add(connection.region);
-  return absl::OkStatus();
+  return Region{.bytes = span, .mapping = std::move(memory), .hold = std::move(pin)};
+}
+
+// The memory is the caller's own and pins nothing, so it takes no part of the budget.
+absl::StatusOr<Region> RegionSocket::OpenOnGpu(const v1::RegisterRegionRequest& request,
+                                               int file) const {
+  if (!offers_cuda_ipc()) {
+    return absl::UnimplementedError(
+        absl::StrCat("cuda: this server does not offer CUDA IPC",
+                     options_.cuda_ipc ? ", since it uses no GPU" : " (--cuda-ipc)"));
+  }
+  ATTND_RETURN_IF_ERROR(CheckKnown(request.cuda(), "cuda"));
+  if (file >= 0) {
+    return absl::InvalidArgumentError("the file descriptor: got one, expected none with cuda");
+  }
+  const int64_t bytes = request.size_bytes();
+  ATTND_RETURN_IF_ERROR(CheckRange("size_bytes", bytes, 1, kMaxTensorBytes));
+  const std::string& uuid = request.cuda().device_uuid();
+  for (const auto& device : scheduler_.devices()) {
+    if (uuid.empty() || !device->Reaches(uuid)) continue;
+    ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory,
+                           device->backend().OpenAllocation(request.cuda().ipc_handle(), bytes));
+    return Region{.bytes = std::span(memory.get(), bytes), .gpu = uuid, .hold = memory};
+  }
+  constexpr size_t kMostBytesShown = 32;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "cuda.device_uuid: got \"", absl::BytesToHexString(uuid.substr(0, kMostBytesShown)),
+      "\" in hex, expected the 16 bytes of a GPU that this server uses"));
 }
 
 }  // namespace attnd

@@ -12,27 +12,32 @@
 #include "server/base/clock.h"
 #include "server/base/file_descriptor.h"
 #include "server/memory/region_store.h"
+#include "server/rpc/messages.h"
+#include "server/scheduler/scheduler.h"
 #include "server/scheduler/shared_budget.h"
 
 namespace attnd {
 
-// The Unix socket of proto/attnd/v1/region.proto. Its one thread does all mapping and pinning, and
-// undoes them, since either can take as long as a kernel.
+// The Unix socket of proto/attnd/v1/region.proto. Its one thread does all mapping, pinning and
+// opening, and undoes them, since each can take as long as a kernel.
 class RegionSocket {
  public:
   struct Options {
     std::string path;
-    int64_t max_bytes = int64_t{4} << 30;  // Of all regions together.
+    int64_t max_bytes = int64_t{4} << 30;  // Of all host regions together.
     int max_connections = 256;
+    bool cuda_ipc = false;
   };
 
-  // Returns once it listens. The store and the clock outlive it, and it outlives all slices.
-  static absl::StatusOr<std::unique_ptr<RegionSocket>> Create(const Options& options, Pinner pinner,
+  // Returns once it listens. The other arguments outlive it, and it outlives all slices.
+  static absl::StatusOr<std::unique_ptr<RegionSocket>> Create(const Options& options,
+                                                              const Scheduler& scheduler,
                                                               RegionStore& store,
                                                               const Clock& clock);
   ~RegionSocket();
 
   int64_t used_bytes() const { return budget_.used(); }
+  bool offers_cuda_ipc() const;
 
  private:
   struct Connection {
@@ -44,16 +49,18 @@ class RegionSocket {
     bool closing = false;  // Waits until no call uses the region.
   };
 
-  RegionSocket(Options options, Pinner pinner, RegionStore& store, const Clock& clock);
+  RegionSocket(Options options, const Scheduler& scheduler, RegionStore& store, const Clock& clock);
 
   absl::Status Listen();
   void Serve();
   void Accept();
   void Receive(Connection& connection);
   absl::Status Register(Connection& connection, const std::string& packet, int file);
+  absl::StatusOr<Region> OpenOnHost(Connection& connection, int file, int64_t bytes);
+  absl::StatusOr<Region> OpenOnGpu(const v1::RegisterRegionRequest& request, int file) const;
 
   const Options options_;
-  const Pinner pinner_;
+  const Scheduler& scheduler_;
   RegionStore& store_;
   const Clock& clock_;
   SharedBudget budget_;

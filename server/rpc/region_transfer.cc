@@ -1,50 +1,43 @@
 #include "server/rpc/region_transfer.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace attnd {
 
-void RegionTransfer::Add(Role role, RegionStore::Slice slice) {
-  if (role != Role::kOut && role != Role::kLse) input_bytes_ += std::ssize(slice.bytes);
-  slices_[role] = std::move(slice);
+RegionTransfer::RegionTransfer(const RegionSlices& slices, Pass pass) {
+  for (const RegionSlices::Entry& entry : slices.entries()) {
+    if (entry.on_gpu()) continue;
+    const std::span bytes(reinterpret_cast<char*>(entry.slice.bytes.data()),
+                          entry.slice.bytes.size());
+    (IsInput(entry.role, pass) ? inputs_ : outputs_).push_back({entry.role, bytes});
+  }
+  for (const Tensor& input : inputs_) input_bytes_ += std::ssize(input.bytes);
 }
 
 void RegionTransfer::TakeInput(std::vector<InputChunk>& to) {
-  ++round_;
-  for (const Role role : kInputRoles) {
-    const std::span<const std::byte> whole = slices_[role].bytes;
-    const int64_t share = Arena::RoundUp(CeilDiv(std::ssize(whole), input_rounds()));
-    const int64_t begin =
-        std::exchange(moved_bytes_[role], std::min(std::ssize(whole), share * round_));
-    if (begin == moved_bytes_[role]) continue;
-    const auto bytes = whole.subspan(begin, moved_bytes_[role] - begin);
-    to.push_back({role,
-                  begin,
-                  {reinterpret_cast<const char*>(bytes.data()), bytes.size()},
-                  /*pinned=*/true});
+  for (auto& [role, bytes, moved] : inputs_) {
+    const int64_t share = Arena::RoundUp(CeilDiv(std::ssize(bytes), input_rounds()));
+    const int64_t count = std::min(std::ssize(bytes) - moved, share);
+    if (count == 0) continue;
+    to.push_back({role, moved, std::string_view(bytes.data() + moved, count), /*pinned=*/true});
+    moved += count;
   }
 }
 
 std::vector<OutputChunk> RegionTransfer::TakeOutput(const Job& job) {
   std::vector<OutputChunk> chunks;
-  for (const Role role : {Role::kOut, Role::kLse}) {
-    if (!holds(role)) continue;
-    const int64_t begin = moved_bytes_[role];
-    const int64_t bytes = std::min(job.filled_bytes(role) - begin, kRoundBytes);
-    if (bytes == 0) continue;
-    char* const data = reinterpret_cast<char*>(slices_[role].bytes.data());
-    chunks.push_back({role, begin, std::span(data + begin, bytes), /*pinned=*/true});
-    moved_bytes_[role] += bytes;
+  for (auto& [role, bytes, moved] : outputs_) {
+    const int64_t count = std::min(job.filled_bytes(role) - moved, kRoundBytes);
+    if (count == 0) continue;
+    chunks.push_back({role, moved, bytes.subspan(moved, count), /*pinned=*/true});
+    moved += count;
   }
   return chunks;
 }
 
 bool RegionTransfer::awaits_output() const {
-  const auto awaits = [&](Role role) {
-    return moved_bytes_[role] < std::ssize(slices_[role].bytes);
-  };
-  return awaits(Role::kOut) || awaits(Role::kLse);
+  return std::ranges::any_of(
+      outputs_, [](const Tensor& output) { return output.moved_bytes < std::ssize(output.bytes); });
 }
 
 }  // namespace attnd

@@ -123,13 +123,13 @@ class QueueServer final : public RpcServer {
       environment_.advertised_address = address_;
     const int cpus = AvailableCpus();
     const int threads = std::clamp(cpus, kMinPollingThreads, kMaxPollingThreads);
-    waiter_ =
+    environment_.waiter =
         std::make_unique<QueueWaiter>(*environment_.queue, QueueWaiter::SpinTimeFor(cpus), threads);
     for (int i = 0; i < threads; ++i) {
       for (int method = 0; method < kMethodCount; ++method) {
         Call::Listen(environment_, static_cast<Method>(method));
       }
-      pollers_.emplace_back(Call::Poll, std::ref(*waiter_));
+      pollers_.emplace_back(Call::Poll, std::ref(*environment_.waiter));
     }
     return absl::OkStatus();
   }
@@ -172,11 +172,15 @@ class QueueServer final : public RpcServer {
     const Pinner pinner = [&backend](std::span<std::byte> host) { return backend.PinMemory(host); };
     ATTND_ASSIGN_OR_RETURN(environment_.replies, ReplyPool::Create(kReplyPoolBytes, pinner));
     if (options_.regions.path.empty()) return absl::OkStatus();
-    ATTND_ASSIGN_OR_RETURN(
-        region_socket_,
-        RegionSocket::Create(options_.regions, pinner, environment_.regions, environment_.clock));
+    ATTND_ASSIGN_OR_RETURN(region_socket_,
+                           RegionSocket::Create(options_.regions, environment_.scheduler,
+                                                environment_.regions, environment_.clock));
     environment_.region_socket = std::filesystem::absolute(options_.regions.path);
     environment_.max_region_bytes = options_.regions.max_bytes;
+    environment_.offers_cuda_ipc = region_socket_->offers_cuda_ipc();
+    if (options_.regions.cuda_ipc && !environment_.offers_cuda_ipc) {
+      Log(LogLevel::kWarning, "--cuda-ipc has no effect, since no device is a GPU");
+    }
     return absl::OkStatus();
   }
 
@@ -205,7 +209,6 @@ class QueueServer final : public RpcServer {
   CallEnvironment environment_;
   std::unique_ptr<RegionSocket> region_socket_;
   std::unique_ptr<grpc::Server> server_;
-  std::unique_ptr<QueueWaiter> waiter_;
   std::vector<std::thread> pollers_;
 };
 

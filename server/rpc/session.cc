@@ -11,30 +11,29 @@ void Session::Abort(const absl::Status& why) {
   if (job_ && !error_.ok()) job_->Cancel(error_);
 }
 
-absl::StatusOr<const Problem*> Session::Open(const ParsedRequest& request) {
-  if (request.problem) {
-    if (setup_.takes_only_steps) return ServerStopping();
-    return &*request.problem;
+absl::StatusOr<Operation> Session::Open(const ParsedRequest& request) {
+  if (!request.step) {
+    if (setup_.takes_only_steps()) return ServerStopping();
+    return request.operation();
   }
   ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<Cache> cache,
                          setup_.caches.Find(setup_.caller, request.step->cache_id));
   absl::StatusOr<std::unique_ptr<Cache::Step>> step = cache->Begin(*request.step);
   if (!step.ok()) return Blame(step.status(), Refusal::kCache);
   step_ = *std::move(step);
-  return &step_->problem();
+  return Operation(step_->problem());
 }
 
-absl::Status Session::Admit(const Problem& problem, Priority priority, int64_t buffer_bytes,
-                            bool in_one_write) {
+absl::Status Session::Admit(const Operation& operation, Priority priority, int64_t buffer_bytes,
+                            JobInputs inputs) {
   ATTND_RETURN_IF_ERROR(setup_.reserve_buffers(buffer_bytes));
   const TaskOptions task = {.deadline = setup_.deadline,
                             .priority = priority,
                             .caller = setup_.caller.name,
                             .on_progress = setup_.on_progress};
-  const JobInputs inputs = {.in_one_write = in_one_write,
-                            .pages = step_ ? &step_->keys() : nullptr};
-  ATTND_ASSIGN_OR_RETURN(job_, step_ ? Job::Admit(step_->device(), problem, task, inputs)
-                                     : setup_.scheduler.Admit(problem, task, inputs));
+  if (step_) inputs.pages = &step_->keys();
+  ATTND_ASSIGN_OR_RETURN(job_, step_ ? Job::Admit(step_->device(), operation, task, inputs)
+                                     : setup_.scheduler.Admit(operation, task, inputs));
   return absl::OkStatus();
 }
 

@@ -43,9 +43,12 @@ struct SessionSetup {
   std::string request_id;
   Caller caller;
   absl::Time deadline = absl::InfiniteFuture();
-  bool takes_only_steps = false;  // The server drains, and refuses stateless requests.
+  // Whether the server drains, and so refuses a stateless request that arrives now.
+  std::function<bool()> takes_only_steps = [] { return false; };
   // As in TaskOptions. After each call, the session wants to be polled.
   std::function<void()> on_progress = [] {};
+  // Says that such a call is likely within milliseconds, and that the caller counts microseconds.
+  std::function<void()> expect_progress = [] {};
   // Asks for the host memory that the request's messages will take. Called once, before admission.
   std::function<absl::Status(int64_t bytes)> reserve_buffers = [](int64_t) {
     return absl::OkStatus();
@@ -66,11 +69,11 @@ class Session {
  protected:
   explicit Session(SessionSetup setup) : setup_(std::move(setup)), start_(setup_.clock.Now()) {}
 
-  // Begins the request's step, if it is one. The problem lasts at least as long as the request.
-  absl::StatusOr<const Problem*> Open(const ParsedRequest& request);
-  // Makes the job. `buffer_bytes` is for reserve_buffers, and `in_one_write` as in JobInputs.
-  absl::Status Admit(const Problem& problem, Priority priority, int64_t buffer_bytes,
-                     bool in_one_write);
+  // Begins the request's step, if it is one. The result lasts at least as long as `request`.
+  absl::StatusOr<Operation> Open(const ParsedRequest& request);
+  // Makes the job. `buffer_bytes` is for reserve_buffers. A step's pages are added to `inputs`.
+  absl::Status Admit(const Operation& operation, Priority priority, int64_t buffer_bytes,
+                     JobInputs inputs = {});
 
   bool is_step() const { return step_ != nullptr; }
   void DescribeStep(v1::CacheProgress& to) const;

@@ -25,6 +25,9 @@ class AttendStreamCall final : public Call {
     if (!timing()) WatchForStall();
   }
 
+  // Until its header, a stream is idle and not accepted work.
+  bool takes_only_steps() const override { return draining(); }
+
   void AdvanceSession() {
     session_->Abort(Interruption());
     if (session_->awaits_header() && environment_.registry.phase() >= ServingPhase::kClosing) {
@@ -52,6 +55,7 @@ class AttendStreamCall final : public Call {
       }
       v1::AttendStreamRequest message;
       const absl::Status parsed = fields_.Parse(request_, message);
+      request_.Clear();
       Read();  // The next message arrives while this one is copied to the device.
       if (!status_) session_->Abort(parsed);
       if (!status_) session_->Receive(message);

@@ -6,15 +6,17 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
 #include "attnd/v1/attention.pb.h"
+#include "server/rpc/reply_wire.h"
 #include "server/rpc/wire.h"
 
 namespace attnd {
 namespace {
 
 // A chunk in each direction, both as a message and as bytes for the wire.
-int64_t BufferBytes(const TensorBytes& bytes, const SessionLimits& limits) {
+int64_t BufferBytes(const Operation& operation, const SessionLimits& limits) {
   const int64_t chunk = std::min(limits.output_chunk_bytes, limits.max_message_bytes / 2);
-  return 2 * (std::min(bytes.inputs(), chunk) + std::min(bytes.outputs(), chunk)) +
+  return 2 * (std::min(operation.input_bytes(), chunk) +
+              std::min(operation.output_bytes(), chunk)) +
          kReplyOverheadBytes;
 }
 
@@ -31,18 +33,18 @@ void StreamSession::Receive(const v1::AttendStreamRequest& message) {
 absl::Status StreamSession::ReceiveHeader(const v1::AttendStreamRequest& message) {
   start_ = setup_.clock.Now();
   ATTND_ASSIGN_OR_RETURN(const ParsedRequest parsed, ParseHeader(message, setup_.fields));
-  ATTND_ASSIGN_OR_RETURN(const Problem* const problem, Open(parsed));
-  const int64_t buffer_bytes = BufferBytes(problem->bytes(), setup_.limits);
-  ATTND_RETURN_IF_ERROR(Admit(*problem, parsed.priority, buffer_bytes, /*in_one_write=*/false));
+  ATTND_ASSIGN_OR_RETURN(const Operation operation, Open(parsed));
+  ATTND_RETURN_IF_ERROR(Admit(operation, parsed.priority, BufferBytes(operation, setup_.limits)));
   phase_ = Phase::kAdmitted;
-  out_spec_ = problem->out_spec();
-  lse_spec_ = problem->lse_spec();
+  pass_ = operation.pass();
+  for (const Role role : OutputsOf(pass_)) output_specs_[role] = operation.spec(role);
   stall_.Restart(start_);
   return Write(parsed.data);
 }
 
 absl::Status StreamSession::ReceiveChunk(const v1::AttendStreamRequest& message) {
-  ATTND_ASSIGN_OR_RETURN(const std::vector<InputChunk> pieces, ParseChunk(message, setup_.fields));
+  ATTND_ASSIGN_OR_RETURN(const std::vector<InputChunk> pieces,
+                         ParseChunk(message, pass_, setup_.fields));
   const Role role = pieces.front().role;
   const int64_t offset = pieces.front().offset;
   const int64_t bytes = pieces.back().offset + std::ssize(pieces.back().data) - offset;
@@ -73,7 +75,7 @@ void StreamSession::EndInput() {
 }
 
 std::optional<Role> StreamSession::FirstIncompleteInput() const {
-  for (const Role role : kInputRoles) {
+  for (const Role role : InputsOf(pass_)) {
     if (job_->filled_bytes(role) < job_->total_bytes(role)) return role;
   }
   return std::nullopt;
@@ -82,8 +84,9 @@ std::optional<Role> StreamSession::FirstIncompleteInput() const {
 bool StreamSession::NextReply(v1::AttendStreamResponse& reply) {
   if (!error_.ok() || !job_) return false;
   if (phase_ == Phase::kAdmitted) {
-    ToProto(out_spec_, *reply.mutable_accepted()->mutable_out());
-    ToProto(lse_spec_, *reply.mutable_accepted()->mutable_lse());
+    for (const Role role : OutputsOf(pass_)) {
+      ToProto(output_specs_[role], OutputOf(*reply.mutable_accepted(), role));
+    }
     if (is_step()) DescribeStep(*reply.mutable_accepted()->mutable_cache());
     phase_ = Phase::kRunning;
     return true;
@@ -93,7 +96,7 @@ bool StreamSession::NextReply(v1::AttendStreamResponse& reply) {
     return error_.ok();
   }
   const auto sent = [&](Role role) { return sent_bytes_[role] == job_->total_bytes(role); };
-  if (!sent(Role::kOut) || !sent(Role::kLse) || FirstIncompleteInput()) return false;
+  if (!std::ranges::all_of(OutputsOf(pass_), sent) || FirstIncompleteInput()) return false;
   Complete(last_input_at_ - start_, download_time_);
   ToProto(stats(), setup_.request_id, *reply.mutable_stats());
   phase_ = Phase::kAnswered;
@@ -104,7 +107,7 @@ bool StreamSession::NextReply(v1::AttendStreamResponse& reply) {
 std::optional<Role> StreamSession::NextOutput() const {
   std::optional<Role> next;
   double least_share = 1;
-  for (const Role role : {Role::kOut, Role::kLse}) {
+  for (const Role role : OutputsOf(pass_)) {
     if (sent_bytes_[role] == job_->filled_bytes(role)) continue;
     const double share =
         static_cast<double>(sent_bytes_[role]) / static_cast<double>(job_->total_bytes(role));
@@ -121,7 +124,7 @@ absl::Status StreamSession::ReadChunk(Role role, v1::TensorChunk& chunk) {
   int64_t& sent = sent_bytes_[role];
   const int64_t bytes = std::min({job_->filled_bytes(role) - sent, setup_.limits.output_chunk_bytes,
                                   setup_.limits.max_message_bytes - kReplyOverheadBytes});
-  chunk.set_role(role == Role::kOut ? v1::TENSOR_ROLE_OUT : v1::TENSOR_ROLE_LSE);
+  chunk.set_role(ToProto(role));
   chunk.set_offset(sent);
   const DataFields::Room room = setup_.fields.MakeRoom(*chunk.mutable_data(), bytes);
   const OutputChunk output = {role, sent, room.bytes, room.pinned};

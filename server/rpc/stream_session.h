@@ -53,7 +53,8 @@ class StreamSession : public Session {
   Phase phase_ = Phase::kAwaitingHeader;
   bool input_ended_ = false;
   StallTimer stall_;
-  TensorSpec out_spec_, lse_spec_;
+  Pass pass_ = Pass::kForward;
+  PerRole<TensorSpec> output_specs_;
   PerRole<int64_t> sent_bytes_;
   absl::Time last_input_at_;
   std::optional<absl::Time> first_output_at_;

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
 #include "attnd/v1/attention.pb.h"
+#include "server/rpc/reply_wire.h"
 #include "server/rpc/wire.h"
 
 namespace attnd {
@@ -10,81 +11,83 @@ namespace attnd {
 absl::Status UnarySession::Start(const v1::AttendRequest& request) {
   ATTND_RETURN_IF_ERROR(error_);
   ATTND_ASSIGN_OR_RETURN(ParsedRequest parsed, ParseUnaryRequest(request, setup_.fields));
-  ATTND_ASSIGN_OR_RETURN(const Problem* const opened, Open(parsed));
-  const Problem& problem = *opened;
-  for (const RegionUse& use : parsed.regions) ATTND_RETURN_IF_ERROR(UseRegion(use, problem));
+  ATTND_ASSIGN_OR_RETURN(const Operation operation, Open(parsed));
+  ATTND_ASSIGN_OR_RETURN(
+      slices_, RegionSlices::Find(parsed.regions, operation, setup_.regions, setup_.caller));
+  transfer_ = RegionTransfer(slices_, operation.pass());
+  ATTND_ASSIGN_OR_RETURN(const int64_t reply_bytes, ReplyBytes(operation));
 
-  const int64_t reply_bytes = (regions_.holds(Role::kOut) ? 0 : problem.bytes().out) +
-                              (regions_.holds(Role::kLse) ? 0 : problem.bytes().lse);
+  JobInputs inputs = {.in_one_write = transfer_.input_rounds() == 1};
+  slices_.AddInPlace(inputs);
+  ATTND_RETURN_IF_ERROR(Admit(operation, parsed.priority, reply_bytes, inputs));
+  for (const Role role : OutputsOf(operation.pass())) {
+    ToProto(operation.spec(role), OutputOf(response_, role));
+  }
+  if (!parsed.regions.empty()) setup_.expect_progress();
+  uploading_ = !inputs.in_one_write;
+  if (!uploading_) transfer_.TakeInput(parsed.data);
+  return Timed(upload_time_, [&] { return job_->Write(parsed.data); });
+}
+
+absl::StatusOr<int64_t> UnarySession::ReplyBytes(const Operation& operation) const {
+  int64_t bytes = 0;
+  for (const Role role : OutputsOf(operation.pass())) {
+    if (!slices_.holds(role)) bytes += operation.bytes(role);
+  }
   const int64_t room = setup_.limits.max_message_bytes - kReplyOverheadBytes;
-  if (reply_bytes > room) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("out and lse: got ", reply_bytes, " bytes, expected at most the ", room,
-                     " that fit in one reply (max_message_bytes); use AttendStream"));
-  }
-  ATTND_RETURN_IF_ERROR(Admit(problem, parsed.priority, reply_bytes + kReplyOverheadBytes,
-                              /*in_one_write=*/regions_.input_rounds() == 1));
-  ToProto(problem.out_spec(), *response_.mutable_out());
-  ToProto(problem.lse_spec(), *response_.mutable_lse());
-  return WriteRound(std::move(parsed.data));
+  if (bytes <= room) return bytes + kReplyOverheadBytes;
+  return absl::InvalidArgumentError(
+      absl::StrCat(operation.pass() == Pass::kForward ? "out and lse" : "the gradients", ": got ",
+                   bytes, " bytes, expected at most the ", room,
+                   " that fit in one reply (max_message_bytes); use AttendStream"));
 }
 
-absl::Status UnarySession::UseRegion(const RegionUse& use, const Problem& problem) {
-  if (setup_.regions == nullptr) {
-    return absl::UnimplementedError(
-        use.field + ": this server does not offer shared regions (--region-socket)");
-  }
-  const int64_t bytes = use.role == Role::kOut   ? problem.bytes().out
-                        : use.role == Role::kLse ? problem.bytes().lse
-                                                 : use.input_bytes;
-  ATTND_ASSIGN_OR_RETURN(RegionStore::Slice slice,
-                         setup_.regions->Find(setup_.caller, use.id, use.offset, bytes, use.field));
-  regions_.Add(use.role, std::move(slice));
-  return absl::OkStatus();
-}
-
-absl::Status UnarySession::WriteRound(std::vector<InputChunk> chunks) {
+absl::Status UnarySession::Timed(absl::Duration& total, absl::FunctionRef<absl::Status()> copy) {
   const absl::Time start = setup_.clock.Now();
-  regions_.TakeInput(chunks);
-  ATTND_RETURN_IF_ERROR(job_->Write(chunks));
-  upload_time_ += setup_.clock.Now() - start;
-  return absl::OkStatus();
-}
-
-absl::Status UnarySession::Read(std::span<const OutputChunk> chunks) {
-  const absl::Time start = setup_.clock.Now();
-  ATTND_RETURN_IF_ERROR(job_->Read(chunks));
-  download_time_ += setup_.clock.Now() - start;
-  return absl::OkStatus();
+  absl::Status status = copy();
+  total += setup_.clock.Now() - start;
+  return status;
 }
 
 std::optional<absl::Status> UnarySession::Poll() {
-  if (error_.ok()) Abort(MoveRound());
-  if (error_.ok() && !regions_.has_input() && !regions_.awaits_output() && job_->computed()) {
+  if (error_.ok() && uploading_) Abort(UploadRound());
+  if (error_.ok()) Abort(DownloadRound());
+  if (error_.ok() && !uploading_ && !transfer_.awaits_output() && job_->computed()) {
     Abort(Respond());
     if (error_.ok()) return Succeed();
   }
   return PollFailure();
 }
 
-absl::Status UnarySession::MoveRound() {
-  if (regions_.has_input()) ATTND_RETURN_IF_ERROR(WriteRound({}));
-  const std::vector<OutputChunk> output = regions_.TakeOutput(*job_);
-  ATTND_RETURN_IF_ERROR(Read(output));
-  if (regions_.has_input() || (!output.empty() && regions_.awaits_output())) setup_.on_progress();
+absl::Status UnarySession::UploadRound() {
+  std::vector<InputChunk> chunks;
+  transfer_.TakeInput(chunks);
+  uploading_ = !chunks.empty();
+  ATTND_RETURN_IF_ERROR(
+      Timed(upload_time_, [&] { return uploading_ ? job_->WriteAhead(chunks) : job_->Write({}); }));
+  if (uploading_) setup_.on_progress();
+  return absl::OkStatus();
+}
+
+absl::Status UnarySession::DownloadRound() {
+  const std::vector<OutputChunk> chunks = transfer_.TakeOutput(*job_);
+  if (chunks.empty()) return absl::OkStatus();
+  const bool more = transfer_.awaits_output();
+  ATTND_RETURN_IF_ERROR(
+      Timed(download_time_, [&] { return more ? job_->ReadAhead(chunks) : job_->Read(chunks); }));
+  if (more) setup_.on_progress();
   return absl::OkStatus();
 }
 
 absl::Status UnarySession::Respond() {
   std::vector<OutputChunk> outputs;
-  for (const auto& [role, tensor] : {std::pair(Role::kOut, response_.mutable_out()),
-                                     std::pair(Role::kLse, response_.mutable_lse())}) {
-    if (regions_.holds(role)) continue;
+  for (const Role role : OutputsOf(job_->pass())) {
+    if (slices_.holds(role)) continue;
     const DataFields::Room room =
-        setup_.fields.MakeRoom(*tensor->mutable_data(), job_->total_bytes(role));
+        setup_.fields.MakeRoom(*OutputOf(response_, role).mutable_data(), job_->total_bytes(role));
     outputs.push_back({role, 0, room.bytes, room.pinned});
   }
-  ATTND_RETURN_IF_ERROR(Read(outputs));
+  ATTND_RETURN_IF_ERROR(Timed(download_time_, [&] { return job_->Read(outputs); }));
   Complete(upload_time_, download_time_);
   if (is_step()) DescribeStep(*response_.mutable_cache());
   ToProto(stats(), setup_.request_id, *response_.mutable_stats());

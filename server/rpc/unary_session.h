@@ -1,12 +1,12 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <utility>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/region_slices.h"
 #include "server/rpc/region_transfer.h"
 #include "server/rpc/session.h"
 
@@ -18,6 +18,7 @@ class UnarySession : public Session {
   // `response` outlives the session.
   UnarySession(SessionSetup setup, v1::AttendResponse& response)
       : Session(std::move(setup)), response_(response) {}
+  ~UnarySession() { job_.reset(); }  // Before the regions that it may still use.
 
   // Comes first. `request` is not needed afterwards.
   void Receive(const v1::AttendRequest& request) { Abort(Start(request)); }
@@ -28,16 +29,18 @@ class UnarySession : public Session {
 
  private:
   absl::Status Start(const v1::AttendRequest& request);
-  absl::Status UseRegion(const RegionUse& use, const Problem& problem);
-  // Writes `chunks`, and the regions' next round.
-  absl::Status WriteRound(std::vector<InputChunk> chunks);
-  absl::Status Read(std::span<const OutputChunk> chunks);
-  // Of the regions, both ways. Asks to be polled again while there is more to move.
-  absl::Status MoveRound();
+  // With its overhead.
+  absl::StatusOr<int64_t> ReplyBytes(const Operation& operation) const;
+  absl::Status Timed(absl::Duration& total, absl::FunctionRef<absl::Status()> copy);
+  // Of the host regions. Each asks to be polled again while it has more to move.
+  absl::Status UploadRound();
+  absl::Status DownloadRound();
   absl::Status Respond();
 
   v1::AttendResponse& response_;
-  RegionTransfer regions_;
+  RegionSlices slices_;
+  RegionTransfer transfer_;
+  bool uploading_ = false;
   absl::Duration upload_time_;
   absl::Duration download_time_;
 };

@@ -18,13 +18,36 @@ constexpr std::pair<v1::DataType, DType> kDTypes[] = {{v1::DATA_TYPE_FLOAT32, DT
                                                       {v1::DATA_TYPE_BFLOAT16, DType::kBFloat16},
                                                       {v1::DATA_TYPE_BOOL, DType::kBool}};
 
-constexpr std::pair<v1::TensorRole, Role> kInputs[] = {{v1::TENSOR_ROLE_Q, Role::kQ},
-                                                       {v1::TENSOR_ROLE_K, Role::kK},
-                                                       {v1::TENSOR_ROLE_V, Role::kV},
-                                                       {v1::TENSOR_ROLE_BIAS, Role::kBias},
-                                                       {v1::TENSOR_ROLE_MASK, Role::kMask}};
-
 enum class Transport { kUnary, kStream };
+
+using Specs = PerRole<std::optional<TensorSpec>>;
+
+// Null for those that the request lacks.
+PerRole<const v1::Tensor*> InputTensors(const v1::AttendRequest& request) {
+  const v1::Backward& backward = request.backward();
+  PerRole<const v1::Tensor*> tensors;
+  if (request.has_q()) tensors[Role::kQ] = &request.q();
+  if (request.has_k()) tensors[Role::kK] = &request.k();
+  if (request.has_v()) tensors[Role::kV] = &request.v();
+  if (request.has_bias()) tensors[Role::kBias] = &request.bias();
+  if (request.has_mask()) tensors[Role::kMask] = &request.mask();
+  if (backward.has_out()) tensors[Role::kOut] = &backward.out();
+  if (backward.has_lse()) tensors[Role::kLse] = &backward.lse();
+  if (backward.has_dout()) tensors[Role::kDout] = &backward.dout();
+  return tensors;
+}
+
+PerRole<const v1::RegionSlice*> OutputRegions(const v1::AttendRequest& request) {
+  const v1::Backward& backward = request.backward();
+  PerRole<const v1::RegionSlice*> slices;
+  if (request.has_out_region()) slices[Role::kOut] = &request.out_region();
+  if (request.has_lse_region()) slices[Role::kLse] = &request.lse_region();
+  if (backward.has_dq_region()) slices[Role::kDq] = &backward.dq_region();
+  if (backward.has_dk_region()) slices[Role::kDk] = &backward.dk_region();
+  if (backward.has_dv_region()) slices[Role::kDv] = &backward.dv_region();
+  if (backward.has_dsinks_region()) slices[Role::kDsinks] = &backward.dsinks_region();
+  return slices;
+}
 
 absl::Status AddRegion(const v1::RegionSlice& slice, RegionUse use, Transport transport,
                        ParsedRequest& to) {
@@ -55,10 +78,7 @@ auto ToVector(const Repeated& values) {
   return std::vector(values.begin(), values.end());
 }
 
-// Nothing where the request lacks the tensor.
-absl::StatusOr<std::optional<TensorSpec>> ParseTensor(bool present, const v1::Tensor& tensor,
-                                                      Role role) {
-  if (!present) return std::nullopt;
+absl::StatusOr<TensorSpec> ParseTensor(const v1::Tensor& tensor, Role role) {
   ATTND_RETURN_IF_ERROR(CheckKnown(tensor, Name(role)));
   ATTND_ASSIGN_OR_RETURN(const DType dtype, ParseDataType(tensor.dtype(), Name(role)));
   return TensorSpec{dtype, ToVector(tensor.shape())};
@@ -83,20 +103,46 @@ absl::StatusOr<AttentionOptions> ParseOptions(const v1::AttentionOptions& option
       .cu_seqlens_k = ToVector(options.cu_seqlens_k())};
 }
 
-absl::StatusOr<Problem> ToProblem(PerRole<std::optional<TensorSpec>> specs,
-                                  AttentionOptions options) {
-  for (const Role role : {Role::kQ, Role::kK, Role::kV}) {
-    if (specs[role]) continue;
-    return absl::InvalidArgumentError(absl::StrCat(Name(role), ": got nothing, expected a tensor"));
-  }
-  const auto take = [&](Role role) { return std::move(specs[role]).value_or(TensorSpec()); };
-  return Problem::Create({take(Role::kQ), take(Role::kK), take(Role::kV),
-                          std::move(specs[Role::kBias]), std::move(specs[Role::kMask]),
-                          std::move(options)});
+absl::StatusOr<TensorSpec> TakeRequired(Specs& specs, Role role) {
+  if (specs[role]) return *std::move(specs[role]);
+  return absl::InvalidArgumentError(absl::StrCat(Name(role), ": got nothing, expected a tensor"));
 }
 
-absl::StatusOr<StepRequest> ToStep(const v1::AttendRequest& request,
-                                   PerRole<std::optional<TensorSpec>> specs,
+absl::StatusOr<ProblemSpec> TakeProblemSpec(Specs& specs, AttentionOptions options) {
+  ProblemSpec spec = {.bias = std::move(specs[Role::kBias]),
+                      .mask = std::move(specs[Role::kMask]),
+                      .options = std::move(options)};
+  ATTND_ASSIGN_OR_RETURN(spec.q, TakeRequired(specs, Role::kQ));
+  ATTND_ASSIGN_OR_RETURN(spec.k, TakeRequired(specs, Role::kK));
+  ATTND_ASSIGN_OR_RETURN(spec.v, TakeRequired(specs, Role::kV));
+  return spec;
+}
+
+absl::StatusOr<Problem> ToProblem(Specs specs, AttentionOptions options) {
+  ATTND_ASSIGN_OR_RETURN(ProblemSpec spec, TakeProblemSpec(specs, std::move(options)));
+  return Problem::Create(std::move(spec));
+}
+
+absl::StatusOr<BackwardProblem> ToBackward(const v1::AttendRequest& request, Specs specs,
+                                           AttentionOptions options) {
+  const v1::Backward& backward = request.backward();
+  ATTND_RETURN_IF_ERROR(CheckKnown(backward, "backward"));
+  for (const auto& [present, field] :
+       {std::pair(request.has_cache(), "cache"), std::pair(request.has_out_region(), "out_region"),
+        std::pair(request.has_lse_region(), "lse_region")}) {
+    if (!present) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(field, ": got one, expected none in a backward request"));
+  }
+  BackwardSpec spec = {.deterministic = !backward.has_deterministic() || backward.deterministic()};
+  ATTND_ASSIGN_OR_RETURN(spec.forward, TakeProblemSpec(specs, std::move(options)));
+  ATTND_ASSIGN_OR_RETURN(spec.dout, TakeRequired(specs, Role::kDout));
+  ATTND_ASSIGN_OR_RETURN(spec.out, TakeRequired(specs, Role::kOut));
+  ATTND_ASSIGN_OR_RETURN(spec.lse, TakeRequired(specs, Role::kLse));
+  return BackwardProblem::Create(std::move(spec));
+}
+
+absl::StatusOr<StepRequest> ToStep(const v1::AttendRequest& request, Specs specs,
                                    AttentionOptions options) {
   const v1::CacheAccess& cache = request.cache();
   ATTND_RETURN_IF_ERROR(CheckKnown(cache, "cache"));
@@ -124,56 +170,54 @@ absl::StatusOr<Priority> ParsePriority(v1::Priority priority) {
                                                  ", expected PRIORITY_LOW, _NORMAL or _HIGH"));
 }
 
+// Finds an input's bytes: in the message, in a region, or in chunks that will follow.
+absl::Status AddStorage(const v1::Tensor& tensor, Role role, const TensorSpec& spec,
+                        const DataFields& fields, Transport transport, ParsedRequest& to) {
+  ATTND_ASSIGN_OR_RETURN(const int64_t size, ByteSize(spec, Name(role)));
+  if (tensor.has_region()) {
+    RegionUse use = {
+        .role = role, .field = absl::StrCat(Name(role), ".region"), .input_bytes = size};
+    return AddRegion(tensor.region(), std::move(use), transport, to);
+  }
+  if (transport == Transport::kStream && !tensor.has_data()) return absl::OkStatus();
+  const int64_t got = AddPieces(role, 0, fields.Pieces(tensor.data()), to.data);
+  if (got == size) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      Name(role), ".data: got ", got, " bytes, expected ", size, " for its dtype and shape",
+      transport == Transport::kStream ? ", or no data field where chunks follow" : ""));
+}
+
 absl::StatusOr<ParsedRequest> ParseRequest(const v1::AttendRequest& request,
                                            const DataFields& fields, Transport transport) {
   ATTND_RETURN_IF_ERROR(CheckKnown(request, "the request"));
-  const struct {
-    Role role;
-    bool present;
-    const v1::Tensor& tensor;
-  } inputs[] = {{Role::kQ, request.has_q(), request.q()},
-                {Role::kK, request.has_k(), request.k()},
-                {Role::kV, request.has_v(), request.v()},
-                {Role::kBias, request.has_bias(), request.bias()},
-                {Role::kMask, request.has_mask(), request.mask()}};
-  PerRole<std::optional<TensorSpec>> specs;
-  for (const auto& [role, present, tensor] : inputs) {
-    ATTND_ASSIGN_OR_RETURN(specs[role], ParseTensor(present, tensor, role));
+  const Pass pass = request.has_backward() ? Pass::kBackward : Pass::kForward;
+  const PerRole<const v1::Tensor*> tensors = InputTensors(request);
+  Specs specs;
+  for (const Role role : InputsOf(pass)) {
+    if (tensors[role] == nullptr) continue;
+    ATTND_ASSIGN_OR_RETURN(specs[role], ParseTensor(*tensors[role], role));
   }
   ATTND_ASSIGN_OR_RETURN(AttentionOptions options, ParseOptions(request.options()));
   ParsedRequest parsed;
-  if (request.has_cache()) {
+  if (pass == Pass::kBackward) {
+    ATTND_ASSIGN_OR_RETURN(parsed.backward, ToBackward(request, specs, std::move(options)));
+  } else if (request.has_cache()) {
     ATTND_ASSIGN_OR_RETURN(parsed.step, ToStep(request, specs, std::move(options)));
   } else {
     ATTND_ASSIGN_OR_RETURN(parsed.problem, ToProblem(specs, std::move(options)));
   }
   ATTND_ASSIGN_OR_RETURN(parsed.priority, ParsePriority(request.priority()));
 
-  for (const auto& [role, present, tensor] : inputs) {
+  for (const Role role : InputsOf(pass)) {
     const std::optional<TensorSpec>& spec = specs[role];
     if (!spec) continue;
-    ATTND_ASSIGN_OR_RETURN(const int64_t size, ByteSize(*spec, Name(role)));
-    if (tensor.has_region()) {
-      const RegionUse use = {
-          .role = role, .field = absl::StrCat(Name(role), ".region"), .input_bytes = size};
-      ATTND_RETURN_IF_ERROR(AddRegion(tensor.region(), use, transport, parsed));
-      continue;
-    }
-    if (transport == Transport::kStream && !tensor.has_data()) continue;
-    if (const int64_t got = AddPieces(role, 0, fields.Pieces(tensor.data()), parsed.data);
-        got != size) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Name(role), ".data: got ", got, " bytes, expected ", size, " for its dtype and shape",
-          transport == Transport::kStream ? ", or no data field where chunks follow" : ""));
-    }
+    ATTND_RETURN_IF_ERROR(AddStorage(*tensors[role], role, *spec, fields, transport, parsed));
   }
-  if (request.has_out_region()) {
+  const PerRole<const v1::RegionSlice*> slices = OutputRegions(request);
+  for (const Role role : OutputsOf(pass)) {
+    if (slices[role] == nullptr) continue;
     ATTND_RETURN_IF_ERROR(
-        AddRegion(request.out_region(), {Role::kOut, "out_region"}, transport, parsed));
-  }
-  if (request.has_lse_region()) {
-    ATTND_RETURN_IF_ERROR(
-        AddRegion(request.lse_region(), {Role::kLse, "lse_region"}, transport, parsed));
+        AddRegion(*slices[role], {role, absl::StrCat(Name(role), "_region")}, transport, parsed));
   }
   return parsed;
 }
@@ -216,7 +260,7 @@ absl::StatusOr<ParsedRequest> ParseHeader(const v1::AttendStreamRequest& message
 }
 
 absl::StatusOr<std::vector<InputChunk>> ParseChunk(const v1::AttendStreamRequest& message,
-                                                   const DataFields& fields) {
+                                                   Pass pass, const DataFields& fields) {
   ATTND_RETURN_IF_ERROR(CheckKnown(message, "a message after the header"));
   if (!message.has_chunk()) {
     return absl::InvalidArgumentError(absl::StrCat("a message after the header: got ",
@@ -224,8 +268,8 @@ absl::StatusOr<std::vector<InputChunk>> ParseChunk(const v1::AttendStreamRequest
   }
   const v1::TensorChunk& chunk = message.chunk();
   ATTND_RETURN_IF_ERROR(CheckKnown(chunk, "chunk"));
-  for (const auto& [wire, role] : kInputs) {
-    if (wire != chunk.role()) continue;
+  for (const Role role : InputsOf(pass)) {
+    if (ToProto(role) != chunk.role()) continue;
     ATTND_RETURN_IF_ERROR(CheckRange(absl::StrCat("chunk.offset of ", Name(role)), chunk.offset(),
                                      0, kMaxTensorBytes));
     std::vector<InputChunk> pieces;
@@ -233,75 +277,18 @@ absl::StatusOr<std::vector<InputChunk>> ParseChunk(const v1::AttendStreamRequest
     if (pieces.empty()) pieces.push_back({role, chunk.offset()});
     return pieces;
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("chunk.role: got ", static_cast<int>(chunk.role()),
-                   ", expected TENSOR_ROLE_Q, _K, _V, _BIAS or _MASK"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "chunk.role: got ", static_cast<int>(chunk.role()), ", expected TENSOR_ROLE_Q, _K, _V, _BIAS",
+      pass == Pass::kForward ? " or _MASK" : ", _MASK, _OUT, _LSE or _DOUT"));
 }
 
 v1::DataType ToProto(DType dtype) {
   return std::ranges::find(kDTypes, dtype, [](const auto& pair) { return pair.second; })->first;
 }
 
-void ToProto(const TensorSpec& spec, v1::Tensor& to) {
-  to.set_dtype(ToProto(spec.dtype));
-  to.mutable_shape()->Assign(spec.shape.begin(), spec.shape.end());
-}
-
-void ToProto(const RequestStats& stats, const std::string& request_id, v1::Stats& to) {
-  to.set_request_id(request_id);
-  to.set_device(stats.device);
-  to.set_kernel(stats.kernel);
-  to.set_batch_size(stats.batch_size);
-  to.set_launches(stats.launches);
-
-  v1::Timing& timing = *to.mutable_timing();
-  timing.set_queue_seconds(absl::ToDoubleSeconds(stats.queue_time));
-  timing.set_upload_seconds(absl::ToDoubleSeconds(stats.upload_time));
-  timing.set_kernel_seconds(absl::ToDoubleSeconds(stats.kernel_time));
-  timing.set_download_seconds(absl::ToDoubleSeconds(stats.download_time));
-  timing.set_total_seconds(absl::ToDoubleSeconds(stats.total_time));
-
-  v1::MemoryBills& memory = *to.mutable_memory();
-  memory.set_input_bytes(stats.input_bytes);
-  memory.set_output_bytes(stats.output_bytes);
-  memory.set_scratch_bytes(stats.scratch_bytes);
-  memory.set_resident_kv_bytes(stats.resident_bytes);
-
-  v1::ComputedCosts& computed = *to.mutable_computed();
-  const auto tensor_bytes = static_cast<double>(stats.traffic_bytes);
-  computed.set_flops(stats.flops);
-  computed.set_materialized_scores_bytes(stats.materialized_scores_bytes);
-  computed.set_materialized_probabilities_bytes(stats.materialized_scores_bytes);
-  computed.set_tiled_traffic_bytes(tensor_bytes);
-  // Two matrices, each written once and read once.
-  computed.set_materialized_traffic_bytes(tensor_bytes + 4 * stats.materialized_scores_bytes);
-}
-
-void DescribeServer(const Scheduler& scheduler, const CacheStore& caches, int64_t max_message_bytes,
-                    int64_t max_streams, v1::GetServerInfoResponse& to) {
-  to.set_version(ATTND_VERSION);
-  to.add_features(v1::FEATURE_CACHES);
-  to.set_boot_id(caches.boot_id());
-  v1::Limits& limits = *to.mutable_limits();
-  limits.set_max_message_bytes(max_message_bytes);
-  limits.set_max_streams(max_streams);
-  limits.set_max_sequence_length(kMaxSequenceLength);
-  for (const auto& device : scheduler.devices()) {
-    const DeviceTraits& traits = device->traits();
-    const PoolUsage pages = caches.pool(to.devices_size()).usage();
-    v1::DeviceInfo& info = *to.add_devices();
-    info.set_name(device->name());
-    info.set_kind(traits.kind == DeviceKind::kCpu ? v1::DEVICE_KIND_CPU : v1::DEVICE_KIND_CUDA);
-    info.set_description(traits.description);
-    info.set_memory_budget_bytes(device->request_memory().usage().capacity_bytes);
-    info.set_workers(traits.workers);
-    info.set_max_head_dim(traits.max_head_dim);
-    info.set_cache_bytes(pages.capacity_bytes);
-    info.set_cache_used_bytes(pages.used_bytes);
-    limits.set_max_request_bytes(std::max(limits.max_request_bytes(), device->max_request_bytes()));
-    limits.set_max_queue_bytes(std::max(limits.max_queue_bytes(), info.memory_budget_bytes()));
-    limits.set_max_request_flops(std::max(limits.max_request_flops(), traits.max_request_flops));
-  }
+v1::TensorRole ToProto(Role role) {
+  static_assert(v1::TENSOR_ROLE_Q + static_cast<int>(Role::kDsinks) == v1::TENSOR_ROLE_DSINKS);
+  return static_cast<v1::TensorRole>(v1::TENSOR_ROLE_Q + static_cast<int>(role));
 }
 
 }  // namespace attnd

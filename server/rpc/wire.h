@@ -1,4 +1,4 @@
-// Between the contract's messages and the server's own types.
+// From the contract's requests to the server's own types.
 //
 // What is malformed fails with INVALID_ARGUMENT. A field that this server doesn't know or doesn't
 // offer fails with UNIMPLEMENTED, since ignoring it could change the answer.
@@ -10,19 +10,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "attnd/kernels/backward_problem.h"
 #include "attnd/kernels/problem.h"
-#include "server/cache/cache_store.h"
 #include "server/cache/step_request.h"
-#include "server/metrics/request_stats.h"
 #include "server/rpc/data_fields.h"
 #include "server/rpc/messages.h"
 #include "server/scheduler/job.h"
-#include "server/scheduler/scheduler.h"
 
 namespace attnd {
-
-// More than any reply holds beside its tensors' bytes.
-inline constexpr int64_t kReplyOverheadBytes = 1024;
 
 // A tensor that lies in a shared region, which has not been looked up.
 struct RegionUse {
@@ -34,8 +29,12 @@ struct RegionUse {
 };
 
 struct ParsedRequest {
-  // One of the two.
+  // Of one that is not a step.
+  Operation operation() const { return backward ? Operation(*backward) : problem.value(); }
+
+  // One of the three.
   std::optional<Problem> problem;
+  std::optional<BackwardProblem> backward;
   std::optional<StepRequest> step;
   Priority priority = Priority::kNormal;
   std::vector<InputChunk> data;  // The tensors that the message holds whole. Points into it.
@@ -54,13 +53,10 @@ absl::StatusOr<ParsedRequest> ParseHeader(const v1::AttendStreamRequest& message
                                           const DataFields& fields = DataFields::InMessage());
 // A chunk comes in at least one piece.
 absl::StatusOr<std::vector<InputChunk>> ParseChunk(
-    const v1::AttendStreamRequest& message, const DataFields& fields = DataFields::InMessage());
+    const v1::AttendStreamRequest& message, Pass pass,
+    const DataFields& fields = DataFields::InMessage());
 
 v1::DataType ToProto(DType dtype);
-void ToProto(const TensorSpec& spec, v1::Tensor& to);
-void ToProto(const RequestStats& stats, const std::string& request_id, v1::Stats& to);
-
-void DescribeServer(const Scheduler& scheduler, const CacheStore& caches, int64_t max_message_bytes,
-                    int64_t max_streams, v1::GetServerInfoResponse& to);
+v1::TensorRole ToProto(Role role);
 
 }  // namespace attnd

@@ -19,11 +19,9 @@ class WireFields final : public DataFields {
  public:
   explicit WireFields(ReplyPool& pool) : pool_(pool) {}
 
-  // Takes the bytes, and holds them until DropMessage().
-  absl::Status Parse(grpc::ByteBuffer& bytes, google::protobuf::Message& skeleton) {
-    grpc::ByteBuffer taken;
-    taken.Swap(&bytes);
-    ATTND_ASSIGN_OR_RETURN(incoming_, IncomingPayloads::Split(taken, skeleton));
+  // Shares the bytes' slices until DropMessage().
+  absl::Status Parse(const grpc::ByteBuffer& bytes, google::protobuf::Message& skeleton) {
+    ATTND_ASSIGN_OR_RETURN(incoming_, IncomingPayloads::Split(bytes, skeleton));
     return absl::OkStatus();
   }
   void DropMessage() { incoming_ = {}; }

@@ -29,7 +29,11 @@ class ABSL_SCOPED_LOCKABLE Batcher::Transaction {
 };
 
 Batcher::Task::Task(Batcher& batcher, const WorkPlan& plan, TaskOptions options)
-    : batcher_(batcher), plan_(plan), options_(std::move(options)) {
+    : batcher_(batcher),
+      plan_(plan),
+      options_(std::move(options)),
+      long_(batcher.options_.brief_launch_size &&
+            plan.Cost({0, plan.blocks()}) > batcher.options_.launch_size.flops) {
   const absl::MutexLock lock(&batcher_.mutex_);
   progress_.status = batcher_.device_status_;
   batcher_.tasks_.insert(this);
@@ -97,6 +101,7 @@ void Batcher::Enqueue(Task& task) {
   if (!has_work || progress.queued || progress.running) return;
   progress.queued = true;
   task.queued_at_ = clock_.Now();
+  if (!task.long_) brief_until_ = task.queued_at_ + options_.brief_time;
   Queue& queue = QueueOf(task.options_.priority);
   task.place_in_queue_ = queue.insert(queue.end(), &task);
 }
@@ -133,21 +138,34 @@ void Batcher::Dispatch() {
 }
 
 Batcher::Batch Batcher::TakeBatch() {
+  const absl::Time now = clock_.Now();
   PriorityTurns::Waiting waiting = {};
-  std::ranges::transform(queues_, waiting.begin(), [](const Queue& q) { return !q.empty(); });
+  for (const Priority priority : kPriorities) {
+    for (const Task* task : QueueOf(priority)) {
+      if ((waiting[static_cast<int>(priority)] = MayStart(*task, now))) break;
+    }
+  }
   if (waiting == PriorityTurns::Waiting{}) return {};
   const Priority leader = turns_.Next(waiting);
   Batch batch;
-  Room room = {options_.launch_size.flops, options_.max_launch_segments};
-  bool open = Fill(QueueOf(leader), batch, room);
+  Room room;
+  bool open = Fill(QueueOf(leader), now, batch, room);
   for (const Priority priority : kPriorities) {
-    if (open && priority != leader) open = Fill(QueueOf(priority), batch, room);
+    if (open && priority != leader) open = Fill(QueueOf(priority), now, batch, room);
   }
+  for (const Member& member : batch) long_tasks_running_ += member.task->long_;
   return batch;
 }
 
-bool Batcher::Fill(Queue& queue, Batch& batch, Room& room) {
-  const absl::Time now = clock_.Now();
+bool Batcher::KeepsBrief(const Task& task, absl::Time now) const {
+  return task.long_ && now < brief_until_;
+}
+
+bool Batcher::MayStart(const Task& task, absl::Time now) const {
+  return !KeepsBrief(task, now) || long_tasks_running_ == 0;
+}
+
+bool Batcher::Fill(Queue& queue, absl::Time now, Batch& batch, Room& room) {
   for (auto next = queue.begin(); next != queue.end();) {
     Task& task = **next++;
     if (now >= task.options_.deadline) {
@@ -155,12 +173,19 @@ bool Batcher::Fill(Queue& queue, Batch& batch, Room& room) {
       deferred_.push_back(task.options_.on_progress);
       continue;
     }
+    if (!MayStart(task, now)) continue;
     const WorkPlan& plan = task.plan_;
     WorkPlan::Slice slice = {task.progress_.blocks_done, task.blocks_ready_};
+    const bool brief = KeepsBrief(task, now);
+    const bool alone = task.must_run_alone_ || !plan.CanRepeat(slice);
     if (batch.empty()) {
-      slice = plan.Cut(slice, options_.launch_size, room.segments);
-    } else if (task.must_run_alone_ || plan.kernel() != batch.front().task->plan_.kernel() ||
-               plan.Cost(slice) > room.flops || plan.CountSegments(slice) > room.segments) {
+      const LaunchSize& size = brief ? *options_.brief_launch_size : options_.launch_size;
+      room = {size.flops, options_.max_launch_segments};
+      slice = plan.Cut(slice, size, room.segments);
+    } else if (const Task& leader = *batch.front().task;
+               alone || brief != KeepsBrief(leader, now) ||
+               plan.kernel() != leader.plan_.kernel() || plan.Cost(slice) > room.flops ||
+               plan.CountSegments(slice) > room.segments) {
       continue;
     }
     Dequeue(task);
@@ -168,9 +193,7 @@ bool Batcher::Fill(Queue& queue, Batch& batch, Room& room) {
     batch.push_back({&task, slice});
     room.flops -= plan.Cost(slice);
     room.segments -= plan.CountSegments(slice);
-    if (task.must_run_alone_ || room.flops <= 0 || std::ssize(batch) == options_.max_batch_tasks) {
-      return false;
-    }
+    if (alone || room.flops <= 0 || std::ssize(batch) == options_.max_batch_tasks) return false;
   }
   return true;
 }
@@ -181,7 +204,7 @@ void Batcher::Start(Worker& worker, const Batch& batch) {
   LaunchWork& work = launch.work;
   work.segments.reserve(batch.size());
   for (const auto& [task, slice] : batch) {
-    task->plan_.AppendSegments(slice, work.segments);
+    task->plan_.AppendSegments(slice, work);
     if (slice.begin > 0) continue;
     work.copies.insert(work.copies.end(), task->uploads_.begin(), task->uploads_.end());
   }
@@ -214,6 +237,7 @@ void Batcher::Finish(Worker& worker, const absl::StatusOr<absl::Duration>& kerne
   for (const auto& [task, slice] : batch) {
     TaskProgress& progress = task->progress_;
     progress.running = false;
+    long_tasks_running_ -= task->long_;
     if (kernel_time.ok()) {
       progress.blocks_done = slice.end;
       progress.launches += 1;

@@ -9,9 +9,12 @@
 // - Another task, of any priority, joins when it has the same kernel and all its ready blocks fit
 //   in the room that is left. Lengths and options don't matter. A long request thus never slows a
 //   short one's launch.
+// - A task is *long* if it needs more than one launch. While others are about, long tasks keep to
+//   launches of their own, of the brief size and one at a time. So another task finds a worker
+//   idle, and the device free soon.
 // - A task that is cancelled, or past its deadline, starts nothing more.
-// - When a shared launch fails, each of its tasks runs again alone, so that only the guilty fail.
-//   When the device itself fails, all do.
+// - When a shared launch fails, each of its tasks runs again alone, so that only the guilty fail;
+//   so a slice that could not run again shares no launch. When the device itself fails, all do.
 // - A launch that outlasts its time has failed the device. Its tasks no longer count as running:
 //   nothing will use the device's memory again, so their owners need not wait for it.
 #pragma once
@@ -20,6 +23,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -64,6 +68,9 @@ class Batcher {
  public:
   struct Options {
     LaunchSize launch_size;
+    std::optional<LaunchSize> brief_launch_size;  // Unset: no task counts as long.
+    // How long after a task that is not long was queued, such tasks count as being about.
+    absl::Duration brief_time = absl::Seconds(1);
     // For a launch of `launch_size`. Where more FLOPs than that are on the device, because a block
     // can't be cut or other workers' launches are ahead, the time is longer in proportion.
     absl::Duration launch_timeout = absl::InfiniteDuration();
@@ -96,6 +103,7 @@ class Batcher {
     Batcher& batcher_;
     const WorkPlan& plan_;
     const TaskOptions options_;
+    const bool long_;
     std::span<const Copy> uploads_;
 
     // Guarded by the batcher's mutex.
@@ -145,8 +153,12 @@ class Batcher {
   void StopAll(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Dispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Batch TakeBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Moves tasks from `queue` to `batch` while `room` lasts. False once the batch is closed.
-  bool Fill(Queue& queue, Batch& batch, Room& room) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool KeepsBrief(const Task& task, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  bool MayStart(const Task& task, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // Moves tasks from `queue` to `batch` while `room`, which its leader sets, lasts. False once the
+  // batch is closed.
+  bool Fill(Queue& queue, absl::Time now, Batch& batch, Room& room)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Start(Worker& worker, const Batch& batch) ABSL_LOCKS_EXCLUDED(mutex_);
   void Watch(Worker& worker, const Batch& batch) ABSL_LOCKS_EXCLUDED(mutex_);
   void Finish(Worker& worker, const absl::StatusOr<absl::Duration>& kernel_time)
@@ -162,6 +174,8 @@ class Batcher {
   std::array<Queue, kPriorities.size()> queues_ ABSL_GUARDED_BY(mutex_);
   PriorityTurns turns_ ABSL_GUARDED_BY(mutex_);
   std::unordered_map<Worker*, Running> running_ ABSL_GUARDED_BY(mutex_);
+  int long_tasks_running_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time brief_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   // Calls to workers and owners that are due once the mutex is released.
   std::vector<std::function<void()>> deferred_ ABSL_GUARDED_BY(mutex_);
 };

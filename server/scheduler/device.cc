@@ -30,6 +30,7 @@ Device::Device(const Options& options, const Clock& clock, std::unique_ptr<Backe
       mailbox_("mailbox", std::ssize(backend_->mailbox())),
       workers_(std::move(workers)),
       batcher_({.launch_size = traits().launch_size,
+                .brief_launch_size = traits().brief_launch_size,
                 .launch_timeout = options.launch_timeout,
                 .on_launch = options.on_launch,
                 .on_device_failure = options.on_failure},
@@ -44,6 +45,18 @@ absl::Status Device::Upload(std::span<const Copy> copies) {
 
 absl::Status Device::Download(std::span<const Copy> copies) {
   return AllEmpty(copies) ? absl::OkStatus() : Watch(backend_->Download(copies));
+}
+
+absl::Status Device::CopyAhead(Direction direction, std::span<const Copy> copies,
+                               std::unique_ptr<Transfer>& pending) {
+  if (AllEmpty(copies)) return Finish(std::move(pending));
+  absl::StatusOr<std::unique_ptr<Transfer>> started = backend_->StartCopies(direction, copies);
+  if (!started.ok()) return Watch(started.status());
+  return Finish(std::exchange(pending, *std::move(started)));
+}
+
+absl::Status Device::Finish(std::unique_ptr<Transfer> transfer) {
+  return transfer ? Watch(transfer->Wait()) : absl::OkStatus();
 }
 
 std::vector<PoolUsage> Device::pools() const {

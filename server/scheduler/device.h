@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -44,10 +45,16 @@ class Device {
   SharedArena& plan_memory() { return plan_memory_; }
   Arena& mailbox() { return mailbox_; }
   Batcher& batcher() { return batcher_; }
+  // Whether it can use tensors that lie on the GPU of that UUID, or if it is empty, on none.
+  bool Reaches(std::string_view gpu) const { return gpu.empty() || gpu == traits().uuid; }
 
   // As in Backend. A copy that finds the device lost fails all its jobs.
   absl::Status Upload(std::span<const Copy> copies);
   absl::Status Download(std::span<const Copy> copies);
+  // Starts `copies`, and then waits for `pending`, whose place they take.
+  absl::Status CopyAhead(Direction direction, std::span<const Copy> copies,
+                         std::unique_ptr<Transfer>& pending);
+  absl::Status Finish(std::unique_ptr<Transfer> transfer);  // It may be null.
 
   std::vector<PoolUsage> pools() const;
 

@@ -11,8 +11,6 @@
 namespace attnd {
 namespace {
 
-static_assert(Arena::kAlignment % kScratchAlignment == 0);
-
 // Takes `bytes` from `arena`. `what` says what they are for.
 absl::StatusOr<SharedArena::Reservation> Reserve(SharedArena& arena, const std::string& caller,
                                                  int64_t bytes, const char* what) {
@@ -38,122 +36,129 @@ absl::Status CheckCost(const WorkPlan& plan, double max_flops) {
                    ", expected at most ", max_flops, "; split the request"));
 }
 
-// For planning: only whether there is a table counts.
-Buffers BuffersToPlanWith(const PagedKeys* pages) {
-  Buffers buffers = PlaceholderBuffers();
-  if (pages != nullptr) pages->Bind(static_cast<const int32_t*>(buffers.q), buffers);
-  return buffers;
-}
-
 }  // namespace
 
-Job::Layout::Layout(const TensorBytes& bytes, int64_t scratch_bytes, const PagedKeys* pages) {
-  const auto place = [this](int64_t size) {
-    return Extent{std::exchange(total_bytes, total_bytes + Arena::RoundUp(size)), size};
-  };
-  tensors[Role::kQ] = place(bytes.q);
-  if (pages != nullptr) {
-    for (const Role role : {Role::kK, Role::kV}) {
-      tensors[role].bytes = pages->sent.size() * pages->format.row_bytes(role);
-    }
-    page_table = place(bytes.out > 0 ? static_cast<int64_t>(pages->pages.size_bytes()) : 0);
-  } else {
-    tensors[Role::kK] = place(bytes.k);
-    tensors[Role::kV] = place(bytes.v);
-  }
-  tensors[Role::kBias] = place(bytes.bias);
-  tensors[Role::kMask] = place(bytes.mask);
-  alibi_slopes = place(bytes.alibi_slopes);
-  sinks = place(bytes.sinks);
-  scratch = place(scratch_bytes);
-  tensors[Role::kOut] = place(bytes.out);
-  tensors[Role::kLse] = place(bytes.lse);
-}
-
-absl::StatusOr<std::unique_ptr<Job>> Job::Admit(Device& device, const Problem& problem,
+absl::StatusOr<std::unique_ptr<Job>> Job::Admit(Device& device, const Operation& operation,
                                                 const TaskOptions& options,
                                                 const JobInputs& inputs) {
-  ATTND_ASSIGN_OR_RETURN(SharedArena::Reservation host,
-                         Reserve(device.plan_memory(), options.caller, WorkPlan::HostBytes(problem),
-                                 "plans for the sequences in cu_seqlens, q_offset or k_offset"));
+  if (!device.Reaches(inputs.gpu)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("regions: got one on another GPU, expected one on ", device.name(),
+                     ", where the request has to run"));
+  }
   ATTND_ASSIGN_OR_RETURN(
-      WorkPlan plan, WorkPlan::Create(problem, device.backend(), BuffersToPlanWith(inputs.pages)));
+      SharedArena::Reservation host,
+      Reserve(device.plan_memory(), options.caller, WorkPlan::HostBytes(operation),
+              "plans for the sequences in cu_seqlens, q_offset or k_offset"));
+  ATTND_ASSIGN_OR_RETURN(WorkPlan plan,
+                         WorkPlan::Create(operation, device.backend(), BuffersToPlanWith(inputs)));
   ATTND_RETURN_IF_ERROR(CheckCost(plan, device.traits().max_request_flops));
-  const Layout layout(problem.bytes(), plan.scratch_bytes(), inputs.pages);
+  const JobLayout layout(operation, inputs, plan.scratch_bytes());
   ATTND_RETURN_IF_ERROR(CheckBytes(layout.total_bytes, device.max_request_bytes()));
   ATTND_ASSIGN_OR_RETURN(SharedArena::Reservation memory,
                          Reserve(device.request_memory(), options.caller, layout.total_bytes,
                                  "inputs, outputs and scratch (max_queue_bytes)"));
-  std::unique_ptr<Job> job(new Job(device, {std::move(host), std::move(memory)}, layout,
+  std::unique_ptr<Job> job(new Job(device, {std::move(host), std::move(memory)}, operation,
                                    std::move(plan), options, inputs.pages));
   ATTND_RETURN_IF_ERROR(job->progress().status);
   // Without a block there is no launch to fetch it.
-  if (inputs.in_one_write && job->plan_.blocks() > 0) job->TakeParcel(layout);
-  ATTND_RETURN_IF_ERROR(job->Bind(problem, layout));
+  if (inputs.in_one_write && job->plan_.blocks() > 0) job->TakeParcel(layout, inputs);
+  ATTND_RETURN_IF_ERROR(job->Bind(operation, layout, inputs));
+  ATTND_RETURN_IF_ERROR(job->TakeInPlaceInputs(inputs));
   return job;
 }
 
-Job::Job(Device& device, Reservation reservation, const Layout& layout, WorkPlan plan,
+Job::Job(Device& device, Reservation reservation, const Operation& operation, WorkPlan plan,
          const TaskOptions& options, const PagedKeys* pages)
     : device_(device),
       reservation_(std::move(reservation)),
-      tensors_(layout.tensors),
+      pass_(operation.pass()),
       pages_(pages),
+      input_bytes_(operation.input_bytes()),
+      output_bytes_(operation.output_bytes()),
       plan_(std::move(plan)),
       task_(device.batcher(), plan_, options) {}
 
-void Job::TakeParcel(const Layout& layout) {
+void Job::TakeParcel(const JobLayout& layout, const JobInputs& inputs) {
   int64_t bytes = layout.total_bytes - Arena::RoundUp(layout.scratch.bytes);
   int64_t unaligned_pieces = 0;
-  if (pages_ != nullptr) {
-    bytes += total_bytes(Role::kK) + total_bytes(Role::kV);
-    unaligned_pieces = 2 * (int64_t{pages_->sent.size()} / kPageTokens + 2);
+  for (const Role role : {Role::kK, Role::kV}) {
+    if (!paged(role) || inputs.in_place[role] != nullptr) continue;
+    bytes += layout.tensors[role].bytes;
+    unaligned_pieces += pages_->sent.size() / kPageTokens + 2;
   }
   std::optional<Parcel> parcel =
       Parcel::Take(device_.mailbox(), device_.backend().mailbox(), bytes, unaligned_pieces);
   if (parcel) parcel_.emplace(*std::move(parcel));
 }
 
-absl::Status Job::Bind(const Problem& problem, const Layout& layout) {
-  whole_ = problem.bytes();
-  for (const Role role : {Role::kOut, Role::kLse}) {
-    outputs_[role] = parcel_ ? parcel_->Place(total_bytes(role)) : Address(tensors_[role]);
+absl::Status Job::Bind(const Operation& operation, const JobLayout& layout,
+                       const JobInputs& inputs) {
+  std::byte* const block = device_.backend().memory().data() + reservation_.device.block.offset();
+  PerRole<std::byte*> places = inputs.in_place;
+  for (const Role role : RolesOf(pass_)) {
+    const auto [offset, bytes] = layout.tensors[role];
+    if (places[role] == nullptr) {
+      places[role] = parcel_ && !IsInput(role, pass_) ? parcel_->Place(bytes) : block + offset;
+    }
+    tensors_[role] = {places[role], bytes, operation.row_bytes(role)};
   }
-  Buffers buffers = {.q = Address(tensors_[Role::kQ]),
-                     .k = Address(tensors_[Role::kK]),
-                     .v = Address(tensors_[Role::kV]),
-                     .bias = Address(tensors_[Role::kBias]),
-                     .mask = Address(tensors_[Role::kMask]),
-                     .alibi_slopes = reinterpret_cast<float*>(Address(layout.alibi_slopes)),
-                     .sinks = reinterpret_cast<float*>(Address(layout.sinks)),
-                     .out = outputs_[Role::kOut],
-                     .lse = reinterpret_cast<float*>(outputs_[Role::kLse])};
-  if (pages_ != nullptr)
-    pages_->Bind(reinterpret_cast<int32_t*>(Address(layout.page_table)), buffers);
-  plan_.Bind(problem, buffers, Address(layout.scratch));
-  const AttentionOptions& options = problem.spec().options;
-  const Copy copies[] = {
-      {Address(layout.alibi_slopes), options.alibi_slopes.data(), layout.alibi_slopes.bytes},
-      {Address(layout.sinks), options.sinks.data(), layout.sinks.bytes},
-      {Address(layout.page_table), pages_ != nullptr ? pages_->pages.data() : nullptr,
-       layout.page_table.bytes}};
+  plan_.Bind(operation, MakeBuffers(places, layout, block, pages_), block + layout.scratch.offset);
+  const AttentionOptions& options = operation.forward().spec().options;
+  const auto to = [&](const JobLayout::Extent& extent, const void* from) {
+    return Copy{block + extent.offset, from, extent.bytes};
+  };
+  const Copy copies[] = {to(layout.alibi_slopes, options.alibi_slopes.data()),
+                         to(layout.sinks, options.sinks.data()),
+                         to(layout.page_table, pages_ != nullptr ? pages_->pages.data() : nullptr)};
   return Upload(copies);
 }
 
-absl::Status Job::Write(std::span<const InputChunk> chunks) {
-  absl::Status status = Store(chunks);
-  if (status.ok()) {
-    task_.SetReady(BlocksReady());
-  } else {
-    task_.Cancel(status);
+absl::Status Job::TakeInPlaceInputs(const JobInputs& inputs) {
+  std::vector<Copy> appends;
+  for (const Role role : InputsOf(pass_)) {
+    if (inputs.in_place[role] == nullptr) continue;
+    Tensor& tensor = tensors_[role];
+    tensor.written_bytes = tensor.bytes;
+    if (!paged(role)) continue;
+    const std::string_view data(reinterpret_cast<char*>(tensor.data), tensor.bytes);
+    pages_->AddCopies(role, 0, data, /*pinned=*/true, appends);
   }
-  return status;
+  if (plan_.blocks() == 0) return device_.Upload(appends);
+  fetches_.insert(fetches_.end(), appends.begin(), appends.end());
+  task_.SetUploads(fetches_);
+  return absl::OkStatus();
 }
 
-absl::Status Job::Store(std::span<const InputChunk> chunks) {
+absl::Status Job::Write(std::span<const InputChunk> chunks) {
+  const absl::StatusOr<std::vector<Copy>> copies = Route(chunks);
+  absl::Status status = copies.ok() ? Upload(*copies) : copies.status();
+  status.Update(device_.Finish(std::move(upload_)));
+  return Release(BlocksWritten(), status);
+}
+
+absl::Status Job::WriteAhead(std::span<const InputChunk> chunks) {
+  const int64_t blocks_before = BlocksWritten();
+  const auto upload = [&] {
+    ATTND_ASSIGN_OR_RETURN(const std::vector<Copy> copies, Route(chunks));
+    return device_.CopyAhead(Direction::kUpload, copies, upload_);
+  };
+  return Release(blocks_before, upload());
+}
+
+absl::Status Job::Release(int64_t blocks, const absl::Status& upload) {
+  if (upload.ok()) {
+    task_.SetReady(blocks);
+  } else {
+    task_.Cancel(upload);
+  }
+  return upload;
+}
+
+absl::StatusOr<std::vector<Copy>> Job::Route(std::span<const InputChunk> chunks) {
   std::vector<Copy> copies;
   for (const auto& [role, offset, data, pinned] : chunks) {
-    int64_t& written = written_bytes_[role];
+    int64_t& written = tensors_[role].written_bytes;
     if (offset != written) {
       return absl::InvalidArgumentError(
           absl::StrCat("chunk.offset of ", Name(role), ": got ", offset, ", expected ", written,
@@ -162,76 +167,86 @@ absl::Status Job::Store(std::span<const InputChunk> chunks) {
     if (std::ssize(data) > total_bytes(role) - written) {
       return absl::InvalidArgumentError(
           absl::StrCat("chunk.data of ", Name(role), ": got ", offset + std::ssize(data),
-                       " bytes so far"
-                       ", expected no more than the ",
-                       total_bytes(role), " bytes that the header gives it"));
+                       " bytes so far, expected no more than the ", total_bytes(role),
+                       " bytes that the header gives it"));
     }
-    if (pages_ != nullptr && (role == Role::kK || role == Role::kV)) {
+    if (paged(role)) {
       pages_->AddCopies(role, offset, data, pinned, copies);
     } else {
-      copies.push_back({Address(tensors_[role]) + offset, data.data(), std::ssize(data), pinned});
+      copies.push_back({tensors_[role].data + offset, data.data(), std::ssize(data), pinned});
     }
     written += std::ssize(data);
   }
-  return Upload(copies);
+  return copies;
 }
 
 absl::Status Job::Upload(std::span<const Copy> copies) {
   if (!parcel_) return device_.Upload(copies);
-  parcel_->Add(copies);
-  task_.SetUploads(parcel_->uploads());
+  parcel_->Add(copies, fetches_);
+  task_.SetUploads(fetches_);
   return absl::OkStatus();
 }
 
-int64_t Job::BlocksReady() const {
-  const auto whole = [&](Role role) { return written_bytes_[role] == total_bytes(role); };
-  const auto present = [&](Role role) {
-    return pages_ != nullptr ? pages_->BytesPresent(role, written_bytes_[role])
-                             : written_bytes_[role];
-  };
-  if (!whole(Role::kBias) || !whole(Role::kMask)) return 0;
-  return plan_.BlocksWithin(written_bytes_[Role::kQ], present(Role::kK), present(Role::kV));
+int64_t Job::BlocksWritten() const {
+  Rows present = {.queries = INT64_MAX, .keys = INT64_MAX};
+  for (const Role role : InputsOf(pass_)) {
+    const Tensor& tensor = tensors_[role];
+    if (tensor.written_bytes == tensor.bytes) continue;
+    if (tensor.row_bytes == 0) return 0;
+    const int64_t stored = paged(role) ? pages_->sent.begin : 0;
+    int64_t& rows = present.*Rows::AxisOf(role);
+    rows = std::min(rows, stored + tensor.written_bytes / tensor.row_bytes);
+  }
+  return plan_.BlocksWithin(present);
 }
 
 absl::Status Job::Read(std::span<const OutputChunk> chunks) {
+  const std::vector<Copy> copies = Route(chunks);
+  if (!parcel_) {
+    ATTND_RETURN_IF_ERROR(device_.Download(copies));
+    return device_.Finish(std::move(download_));
+  }
+  for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Job::ReadAhead(std::span<const OutputChunk> chunks) {
+  return parcel_ ? Read(chunks) : device_.CopyAhead(Direction::kDownload, Route(chunks), download_);
+}
+
+std::vector<Copy> Job::Route(std::span<const OutputChunk> chunks) const {
   std::vector<Copy> copies;
   for (const auto& [role, offset, data, pinned] : chunks) {
     if (data.empty()) continue;
-    if (parcel_) {
-      std::memcpy(data.data(), outputs_[role] + offset, data.size());
-    } else {
-      copies.push_back({data.data(), outputs_[role] + offset, std::ssize(data), pinned});
-    }
+    copies.push_back({data.data(), tensors_[role].data + offset, std::ssize(data), pinned});
   }
-  return device_.Download(copies);
+  return copies;
 }
 
 int64_t Job::filled_bytes(Role role) const {
-  if (role != Role::kOut && role != Role::kLse) return written_bytes_[role];
-  const int64_t row_bytes = total_bytes(role) / std::max<int64_t>(1, plan_.RowsOf(plan_.blocks()));
-  return row_bytes * plan_.RowsOf(progress().blocks_done);
+  if (IsInput(role, pass_)) return tensors_[role].written_bytes;
+  return tensors_[role].row_bytes * (plan_.RowsOf(progress().blocks_done).*Rows::AxisOf(role));
 }
 
 RequestStats Job::stats() const {
   const TaskProgress done = progress();
-  const int64_t sent_bytes =
-      whole_.inputs() - whole_.k - whole_.v + total_bytes(Role::kK) + total_bytes(Role::kV);
+  int64_t sent_bytes = input_bytes_;
+  if (pages_ != nullptr) {
+    sent_bytes -= pages_->BytesBefore(Role::kK) + pages_->BytesBefore(Role::kV);
+  }
   return {.device = device_.name(),
           .kernel = plan_.kernel(),
+          .backward = pass_ == Pass::kBackward,
           .batch_size = std::max(1, done.largest_batch),
           .launches = done.launches,
           .queue_time = done.queue_time,
           .kernel_time = done.kernel_time,
           .input_bytes = sent_bytes,
-          .output_bytes = whole_.outputs(),
+          .output_bytes = output_bytes_,
           .scratch_bytes = plan_.scratch_bytes() + plan_.workspace_bytes(),
-          .traffic_bytes = (plan_.blocks() > 0 ? whole_.inputs() : sent_bytes) + whole_.outputs(),
+          .traffic_bytes = (plan_.blocks() > 0 ? input_bytes_ : sent_bytes) + output_bytes_,
           .flops = plan_.flops(),
           .materialized_scores_bytes = plan_.scores_bytes()};
-}
-
-std::byte* Job::Address(const Extent& extent) const {
-  return device_.backend().memory().data() + reservation_.device.block.offset() + extent.offset;
 }
 
 }  // namespace attnd

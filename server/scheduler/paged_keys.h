@@ -43,6 +43,8 @@ struct PagedKeys {
   Range sent;                      // The tokens that the job is given as its k and v: the last.
   bool already_stored = false;     // Those are in their pages, and what is sent is dropped.
 
+  static bool Holds(Role role) { return role == Role::kK || role == Role::kV; }
+
   // Puts the pages in the place of k and v. `table` holds `pages` on the device.
   void Bind(const int32_t* table, Buffers& buffers) const {
     buffers.k = pool.data() + format.Offset(0, Role::kK);
@@ -53,17 +55,15 @@ struct PagedKeys {
     buffers.page_stride_bytes = PageFormat::kPageUnitBytes;
   }
 
-  // How much of the whole sequence's k or v is there, once `bytes` of it have been sent.
-  int64_t BytesPresent(Role role, int64_t bytes) const {
-    return sent.begin * format.row_bytes(role) + bytes;
-  }
+  // How much of the whole sequence's k or v comes before what is sent.
+  int64_t BytesBefore(Role role) const { return sent.begin * format.row_bytes(role); }
 
   // Adds the copies that store `data`, which starts `offset` bytes into the k or v that is sent.
   void AddCopies(Role role, int64_t offset, std::string_view data, bool pinned,
                  std::vector<Copy>& to) const {
     if (already_stored) return;
     const int64_t full = kPageTokens * format.row_bytes(role);
-    for (int64_t at = BytesPresent(role, offset); !data.empty();) {
+    for (int64_t at = BytesBefore(role) + offset; !data.empty();) {
       const int64_t bytes = std::min(std::ssize(data), full - at % full);
       if (const int32_t page = pages[at / full]; page >= 0) {
         to.push_back(

@@ -37,20 +37,20 @@ class Parcel {
     return data_ + begin;
   }
 
-  // Takes the bytes now, and adds to uploads() what will bring them to the device. Copies that
+  // Takes the bytes now, and adds to `fetches` what will bring them to the device. Copies that
   // follow each other there count as one piece. Comes after all other use of Place().
-  void Add(std::span<const Copy> copies) {
+  void Add(std::span<const Copy> copies, std::vector<Copy>& fetches) {
     for (const Copy& copy : copies) {
       if (copy.bytes == 0) continue;
-      if (uploads_.empty() || !uploads_.back().Precedes(copy))
-        uploads_.push_back({copy.to, Place(0)});
+      if (fetches.empty() || fetches.back().from != piece_ || !fetches.back().Precedes(copy)) {
+        piece_ = Place(0);
+        fetches.push_back({copy.to, piece_});
+      }
       std::memcpy(data_ + used_bytes_, copy.from, copy.bytes);
-      uploads_.back().bytes += copy.bytes;
+      fetches.back().bytes += copy.bytes;
       used_bytes_ += copy.bytes;
     }
   }
-
-  std::span<const Copy> uploads() const { return uploads_; }
 
  private:
   Parcel(std::span<std::byte> mailbox, Arena::Block block)
@@ -59,7 +59,7 @@ class Parcel {
   Arena::Block block_;
   std::byte* data_;
   int64_t used_bytes_ = 0;
-  std::vector<Copy> uploads_;
+  const std::byte* piece_ = nullptr;  // The last that was begun.
 };
 
 }  // namespace attnd

@@ -4,7 +4,7 @@
 
 namespace attnd {
 
-absl::StatusOr<std::unique_ptr<Job>> Scheduler::Admit(const Problem& problem,
+absl::StatusOr<std::unique_ptr<Job>> Scheduler::Admit(const Operation& operation,
                                                       const TaskOptions& options,
                                                       const JobInputs& inputs) {
   const size_t count = devices_.size();
@@ -14,13 +14,15 @@ absl::StatusOr<std::unique_ptr<Job>> Scheduler::Admit(const Problem& problem,
   std::vector<std::pair<int64_t, size_t>> loads;  // {bytes in use, place}
   loads.reserve(count);
   for (size_t place = 0; place < count; ++place) {
+    if (!device(place).Reaches(inputs.gpu)) continue;
     loads.emplace_back(device(place).request_memory().usage().used_bytes, place);
   }
   std::ranges::sort(loads);
 
   absl::Status refusal;
   for (const auto& [bytes, place] : loads) {
-    absl::StatusOr<std::unique_ptr<Job>> job = Job::Admit(device(place), problem, options, inputs);
+    absl::StatusOr<std::unique_ptr<Job>> job =
+        Job::Admit(device(place), operation, options, inputs);
     if (job.ok()) return job;
     if (refusal.ok() || absl::IsInvalidArgument(refusal)) refusal = job.status();
   }

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "attnd/kernels/problem.h"
 #include "server/scheduler/device.h"
 #include "server/scheduler/job.h"
 
@@ -20,9 +19,10 @@ class Scheduler {
   // At least one device.
   explicit Scheduler(std::vector<std::unique_ptr<Device>> devices) : devices_(std::move(devices)) {}
 
-  // Tries the devices from the one whose jobs hold the least memory; equals take turns. Fails as
-  // Job::Admit() does, and with INVALID_ARGUMENT only when every device does.
-  absl::StatusOr<std::unique_ptr<Job>> Admit(const Problem& problem, const TaskOptions& options,
+  // Tries the devices that reach `inputs`, of which there is one at least, from the one whose jobs
+  // hold the least memory; equals take turns. Fails as Job::Admit() does, and with INVALID_ARGUMENT
+  // only when every device does.
+  absl::StatusOr<std::unique_ptr<Job>> Admit(const Operation& operation, const TaskOptions& options,
                                              const JobInputs& inputs = {});
 
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }

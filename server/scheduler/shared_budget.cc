@@ -3,12 +3,6 @@
 #include "absl/strings/str_cat.h"
 
 namespace attnd {
-namespace {
-
-constexpr int64_t kMostHeldForEachFree = 7;
-
-}  // namespace
-
 absl::StatusOr<SharedBudget::Lease> SharedBudget::Take(const std::string& caller, int64_t amount) {
   const auto refusal = [&](const char* holders, int64_t theirs) {
     return absl::ResourceExhaustedError(absl::StrCat("no room now for ", amount, " more, since ",
@@ -18,7 +12,7 @@ absl::StatusOr<SharedBudget::Lease> SharedBudget::Take(const std::string& caller
   const absl::MutexLock lock(&mutex_);
   const int64_t left = capacity_ - used_ - amount;
   if (left < 0) return refusal("other requests hold", used_);
-  if (const int64_t held = Held(caller); held > 0 && held + amount > kMostHeldForEachFree * left) {
+  if (const int64_t held = Held(caller); held > 0 && !IsFairShare(held + amount, left)) {
     return refusal("this caller has its share:", held);
   }
   if (IsLarge(amount)) {

@@ -45,6 +45,14 @@ class SharedBudget {
     int64_t amount_;
   };
 
+  // The rule for one caller, which would hold `held` and leave `left` free.
+  static constexpr bool IsFairShare(int64_t held, int64_t left) {
+    return held <= kMostHeldForEachFree * left;
+  }
+  static constexpr int64_t LargestShare(int64_t capacity) {
+    return capacity / (kMostHeldForEachFree + 1) * kMostHeldForEachFree;
+  }
+
   // `unit`, such as "bytes", is for messages and has static storage.
   SharedBudget(int64_t capacity, const char* unit) : capacity_(capacity), unit_(unit) {}
 
@@ -58,6 +66,8 @@ class SharedBudget {
   int64_t HeldBy(const std::string& caller) const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
+  static constexpr int64_t kMostHeldForEachFree = 7;
+
   void Return(const std::string& caller, int64_t amount) ABSL_LOCKS_EXCLUDED(mutex_);
   int64_t Held(const std::string& caller) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 

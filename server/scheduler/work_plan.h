@@ -4,19 +4,21 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "attnd/kernels/problem.h"
-#include "attnd/kernels/segment.h"
+#include "server/scheduler/blocks.h"
+#include "server/scheduler/operation.h"
 #include "server/worker/backend.h"
 
 namespace attnd {
 
-// A block is one of the kernel's query tiles of one sequence, for all heads. Blocks are numbered in
-// the order of their rows in memory, so one number says how far a request has come: what has
-// arrived, what is computed, what may be sent. The kernel is planned once, from whole sequences, so
-// no way of cutting changes a bit of the result.
+// Blocks (see blocks.h) are numbered in the order of their tokens in memory, so one number says how
+// far a request has come: what has arrived, what is computed, what may be sent. The kernel is
+// planned once, from whole sequences, so no way of cutting changes a bit of the result.
+//
+// For the forward pass, only BackwardBuffers::forward counts.
 class WorkPlan {
  public:
   // The blocks from `begin` up to `end`.
@@ -25,17 +27,18 @@ class WorkPlan {
     int64_t end = 0;
   };
 
-  // An upper bound on the host memory of a plan for `problem`, known before it is made.
-  static int64_t HostBytes(const Problem& problem);
+  // An upper bound on the host memory of a plan for `operation`, known before it is made.
+  static int64_t HostBytes(const Operation& operation);
 
-  // Fails where the backend can't compute the problem. Of `buffers`, which are never read, only the
-  // alignment and the use of pages count.
-  static absl::StatusOr<WorkPlan> Create(const Problem& problem, const Backend& backend,
-                                         const Buffers& buffers = PlaceholderBuffers());
+  // Fails where the backend can't compute the operation. Of `buffers`, which are never read, only
+  // the alignment and the use of pages count.
+  static absl::StatusOr<WorkPlan> Create(
+      const Operation& operation, const Backend& backend,
+      const BackwardBuffers& buffers = PlaceholderBackwardBuffers());
 
-  // Says where the same problem's tensors lie, and scratch_bytes() of scratch. Until then, the plan
-  // answers only questions about its whole.
-  void Bind(const Problem& problem, const Buffers& buffers, std::byte* scratch);
+  // Says where the same operation's tensors lie, and scratch_bytes() of scratch. Comes before
+  // AppendSegments().
+  void Bind(const Operation& operation, const BackwardBuffers& buffers, std::byte* scratch);
 
   int64_t blocks() const { return totals_.blocks; }
   const std::string& kernel() const { return kernel_; }  // Several names are joined by commas.
@@ -46,49 +49,65 @@ class WorkPlan {
 
   // Stands for time. It is the FLOPs, but with tiny head dims, windows and sequences rounded up to
   // what a tiled kernel spends on them.
-  double Cost(Slice slice) const { return Before(slice.end).cost - Before(slice.begin).cost; }
+  double Cost(Slice slice) const { return CostBefore(slice.end) - CostBefore(slice.begin); }
 
-  // How many rows of out, counted over all sequences, the first `blocks` blocks write.
-  int64_t RowsOf(int64_t blocks) const { return Before(blocks).rows; }
+  // How far the outputs are final after the first `blocks` blocks.
+  Rows RowsOf(int64_t blocks) const;
 
-  // How many of the first blocks read no more than these many bytes of the dense q, k and v.
-  int64_t BlocksWithin(int64_t q_bytes, int64_t k_bytes, int64_t v_bytes) const;
+  // How many of the first blocks read no more than these queries and keys.
+  int64_t BlocksWithin(const Rows& present) const;
 
   // The longest start of `slice`, which is not empty, that suits one launch. At least one block.
   Slice Cut(Slice slice, const LaunchSize& size, int64_t max_segments) const;
 
+  // Whether `slice` may run again after a launch that failed. One that adds to the sums of an
+  // earlier slice may not.
+  bool CanRepeat(Slice slice) const;
+
   // At least as many as AppendSegments() would append.
   int64_t CountSegments(Slice slice) const;
-  void AppendSegments(Slice slice, std::vector<Segment>& to) const;
+  void AppendSegments(Slice slice, LaunchWork& to) const;
 
  private:
   // Sums over all the blocks before some point.
   struct Totals {
     int64_t blocks = 0;
-    int64_t rows = 0;
     double cost = 0;
   };
 
   // What goes with each of segments_.
   struct Part {
     KernelPlan kernel;
-    int32_t blocks_per_sequence = 0;
+    Tiling tiling;
     Totals before;
+    Rows start;
   };
 
   struct Position {
     size_t part = 0;
     int32_t sequence = 0;
-    Range rows;
+    Range tokens;
   };
+
+  using Segments = std::variant<std::vector<Segment>, std::vector<BackwardSegment>>;
+
+  static Segments Lower(const Operation& operation, const BackwardBuffers& buffers);
 
   WorkPlan() = default;
 
+  template <typename AnySegment>
+  absl::Status AddParts(const std::vector<AnySegment>& segments, const Backend& backend,
+                        const Buffers& buffers);
+  // Calls `function` with the part's segment, of either kind.
+  auto Visit(size_t part, const auto& function) const {
+    return std::visit([&](const auto& segments) { return function(segments[part]); }, segments_);
+  }
   Position Locate(int64_t block) const;
-  Totals Before(int64_t block) const;
+  double CostBefore(int64_t block) const;
+  // From rows within a sequence to rows within the request.
+  Rows InRequest(size_t part, int32_t sequence, const Rows& within) const;
 
-  Buffers buffers_;
-  std::vector<Segment> segments_;
+  Segments segments_;
   std::vector<Part> parts_;
   Totals totals_;
   std::string kernel_;

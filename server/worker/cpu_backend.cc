@@ -52,17 +52,33 @@ class CpuBackend final : public Backend {
   absl::StatusOr<Pin> PinMemory(std::span<std::byte> /*host*/) const override { return Pin(); }
   std::vector<PoolUsage> pools() const override { return {}; }
 
+  absl::StatusOr<std::shared_ptr<std::byte>> OpenAllocation(std::string_view /*handle*/,
+                                                            int64_t /*bytes*/) const override {
+    return absl::UnimplementedError("a CPU can't use a GPU's memory");
+  }
+
+  absl::StatusOr<KernelPlan> Plan(const BackwardSegment& segment) const override {
+    return attention_->PlanBackward(segment);
+  }
   absl::StatusOr<KernelPlan> Plan(const Segment& segment) const override {
     return attention_->Plan(segment);
   }
 
   absl::Status Upload(std::span<const Copy> copies) override { return CopyAll(copies); }
   absl::Status Download(std::span<const Copy> copies) override { return CopyAll(copies); }
+  absl::StatusOr<std::unique_ptr<Transfer>> StartCopies(Direction /*direction*/,
+                                                        std::span<const Copy> copies) override {
+    ATTND_RETURN_IF_ERROR(CopyAll(copies));
+    return nullptr;
+  }
 
   absl::StatusOr<absl::Duration> Run(int /*worker*/, const LaunchWork& work) override {
     const absl::Time start = clock_.Now();
     ATTND_RETURN_IF_ERROR(CopyAll(work.copies));
-    ATTND_RETURN_IF_ERROR(attention_->Run(work.segments));
+    if (!work.segments.empty()) ATTND_RETURN_IF_ERROR(attention_->Run(work.segments));
+    if (!work.backward_segments.empty()) {
+      ATTND_RETURN_IF_ERROR(attention_->RunBackward(work.backward_segments));
+    }
     return clock_.Now() - start;
   }
 

@@ -1,5 +1,6 @@
-// Each worker and each staging lane has a stream of its own, so copies overlap kernels. Every call
-// waits for its own stream before it returns, which is all the ordering that they need.
+// Each worker, each staging lane and each copy queue has a stream of its own, so copies overlap
+// kernels. The host waits for each piece of work before it starts what depends on it, which is all
+// the ordering that they need.
 #include "server/worker/cuda_backend.h"
 
 #include <algorithm>
@@ -12,6 +13,8 @@
 #include "kernels/cuda/byte_copy.h"
 #include "kernels/cuda/handles.h"
 #include "server/memory/staging_pool.h"
+#include "server/worker/cuda_copies.h"
+#include "server/worker/cuda_ipc.h"
 
 namespace attnd {
 namespace {
@@ -20,41 +23,14 @@ constexpr int kDefaultWorkers = 2;                // One prepares its launch whi
 constexpr double kDefaultMaxRequestFlops = 1e16;  // A million causal tokens of 32 heads, d 128.
 constexpr double kLaunchFlopsPerSm = 1e10;        // A few milliseconds on tensor cores.
 constexpr int64_t kLaunchTilesPerSm = 4;
+// One wave of tiles, or about half a millisecond.
+constexpr double kBriefLaunchFlopsPerSm = 2.5e9;
+constexpr int64_t kBriefLaunchTilesPerSm = 1;
 constexpr int kStagingLanes = 8;
 constexpr size_t kStagingLaneBytes = 2 << 20;
 constexpr size_t kMailboxBytes = 32 << 20;
 constexpr absl::Duration kWorkerSpinTime = absl::Microseconds(500);
 constexpr int kLeastCpusToSpin = 4;
-
-class CudaLane final : public StagingLane {
- public:
-  static absl::StatusOr<std::unique_ptr<StagingLane>> Create() {
-    auto lane = std::make_unique<CudaLane>();
-    ATTND_ASSIGN_OR_RETURN(lane->buffer_, MakePinnedMemory(kStagingLaneBytes));
-    ATTND_ASSIGN_OR_RETURN(lane->stream_, MakeStream());
-    return lane;
-  }
-
-  std::span<std::byte> buffer() override { return {buffer_.get(), kStagingLaneBytes}; }
-  absl::Status StartUpload(const Copy& copy) override {
-    return Start(copy, cudaMemcpyHostToDevice);
-  }
-  absl::Status StartDownload(const Copy& copy) override {
-    return Start(copy, cudaMemcpyDeviceToHost);
-  }
-  absl::Status Wait() override {
-    return CudaStatus(cudaStreamSynchronize(stream_.get()), "waiting for a copy");
-  }
-
- private:
-  absl::Status Start(const Copy& copy, cudaMemcpyKind kind) {
-    return CudaStatus(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, kind, stream_.get()),
-                      "starting a copy");
-  }
-
-  PinnedMemory buffer_;
-  CudaStream stream_;
-};
 
 // What one worker launches with.
 class Launcher {
@@ -92,7 +68,10 @@ class Launcher {
     ATTND_RETURN_IF_ERROR(Record(begin_));
     ATTND_RETURN_IF_ERROR(
         CudaStatus(gpu::LaunchByteCopies(copies_, stream_.get()), "fetching inputs"));
-    ATTND_RETURN_IF_ERROR(attention_->Run(work.segments));
+    if (!work.segments.empty()) ATTND_RETURN_IF_ERROR(attention_->Run(work.segments));
+    if (!work.backward_segments.empty()) {
+      ATTND_RETURN_IF_ERROR(attention_->RunBackward(work.backward_segments));
+    }
     return Record(end_);
   }
 
@@ -117,6 +96,7 @@ class CudaBackend final : public Backend {
     DeviceMemory cache_memory;
     PinnedMemory mailbox;
     std::unique_ptr<StagingPool> staging;
+    CudaStream upload_queue, download_queue;  // For StartCopies().
     std::vector<Launcher> launchers;
   };
 
@@ -144,8 +124,16 @@ class CudaBackend final : public Backend {
     });
   }
 
+  absl::StatusOr<std::shared_ptr<std::byte>> OpenAllocation(std::string_view handle,
+                                                            int64_t bytes) const override {
+    return OpenCudaAllocation(parts_.device, handle, bytes);
+  }
+
   absl::StatusOr<KernelPlan> Plan(const Segment& segment) const override {
     return parts_.launchers.front().attention().Plan(segment);
+  }
+  absl::StatusOr<KernelPlan> Plan(const BackwardSegment& segment) const override {
+    return parts_.launchers.front().attention().PlanBackward(segment);
   }
 
   absl::Status Upload(std::span<const Copy> copies) override {
@@ -156,6 +144,13 @@ class CudaBackend final : public Backend {
   absl::Status Download(std::span<const Copy> copies) override {
     ATTND_RETURN_IF_ERROR(UseDevice(parts_.device));
     return parts_.staging->Download(copies);
+  }
+
+  absl::StatusOr<std::unique_ptr<Transfer>> StartCopies(Direction direction,
+                                                        std::span<const Copy> copies) override {
+    ATTND_RETURN_IF_ERROR(UseDevice(parts_.device));
+    const bool up = direction == Direction::kUpload;
+    return StartCudaCopies(copies, (up ? parts_.upload_queue : parts_.download_queue).get());
   }
 
   absl::StatusOr<absl::Duration> Run(int worker, const LaunchWork& work) override {
@@ -174,11 +169,14 @@ absl::StatusOr<DeviceTraits> TraitsOf(int device, const BackendOptions& options)
       .name = absl::StrCat("cuda:", device),
       .kind = DeviceKind::kCuda,
       .description = gpu.name,
+      .uuid = std::string(gpu.uuid.bytes, sizeof(gpu.uuid.bytes)),
       .max_head_dim = CudaAttention::kMaxHeadDim,
       .workers = options.workers.value_or(kDefaultWorkers),
       .max_request_flops = options.max_request_flops.value_or(kDefaultMaxRequestFlops),
       .launch_size = {.flops = kLaunchFlopsPerSm * gpu.multiProcessorCount,
                       .tiles = kLaunchTilesPerSm * gpu.multiProcessorCount},
+      .brief_launch_size = LaunchSize{.flops = kBriefLaunchFlopsPerSm * gpu.multiProcessorCount,
+                                      .tiles = kBriefLaunchTilesPerSm * gpu.multiProcessorCount},
       .worker_spin_time =
           AvailableCpus() >= kLeastCpusToSpin ? kWorkerSpinTime : absl::ZeroDuration()};
 }
@@ -186,7 +184,7 @@ absl::StatusOr<DeviceTraits> TraitsOf(int device, const BackendOptions& options)
 absl::StatusOr<std::unique_ptr<StagingPool>> MakeStagingPool() {
   std::vector<std::unique_ptr<StagingLane>> lanes(kStagingLanes);
   for (auto& lane : lanes) {
-    ATTND_ASSIGN_OR_RETURN(lane, CudaLane::Create());
+    ATTND_ASSIGN_OR_RETURN(lane, MakeCudaLane(kStagingLaneBytes));
   }
   return std::make_unique<StagingPool>(std::move(lanes));
 }
@@ -228,6 +226,8 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int device,
     parts.launchers.push_back(std::move(launcher));
   }
   ATTND_ASSIGN_OR_RETURN(parts.staging, MakeStagingPool());
+  ATTND_ASSIGN_OR_RETURN(parts.upload_queue, MakeStream());
+  ATTND_ASSIGN_OR_RETURN(parts.download_queue, MakeStream());
   ATTND_ASSIGN_OR_RETURN(parts.memory_bytes, PoolBytes(options.memory_bytes, 4));
   ATTND_ASSIGN_OR_RETURN(parts.memory, MakeDeviceMemory(parts.memory_bytes));
   ATTND_ASSIGN_OR_RETURN(parts.cache_bytes, PoolBytes(options.cache_bytes, 2));

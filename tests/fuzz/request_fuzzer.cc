@@ -16,6 +16,7 @@ namespace attnd::test {
 namespace {
 
 constexpr int kMostCuts = 8;
+constexpr std::byte kUnwritten{0x55};
 
 struct FreeScratch {
   void operator()(std::byte* data) const { operator delete(data, kAlignment); }
@@ -26,38 +27,68 @@ void CheckRefusal(const absl::Status& status) {
   FUZZ_CHECK(absl::IsInvalidArgument(status) || absl::IsUnimplemented(status));
 }
 
-// The segments of each launch, for the first launches or for all.
-std::vector<std::vector<Segment>> Cut(const WorkPlan& plan, double share, int64_t most_cuts) {
+// How many tokens, as blocks.h calls them, the launch computes.
+int64_t TokensOf(const LaunchWork& work) {
+  int64_t tokens = 0;
+  for (const Segment& s : work.segments) tokens += int64_t{s.sequences.size()} * s.rows.size();
+  for (const BackwardSegment& s : work.backward_segments) {
+    tokens += int64_t{s.sequences.size()} * s.keys.size();
+  }
+  return tokens;
+}
+
+// The first launches, or all.
+std::vector<LaunchWork> Cut(const WorkPlan& plan, Pass pass, double share, int64_t most_cuts) {
   const LaunchSize size = {.flops = plan.Cost({0, plan.blocks()}) * share};
-  std::vector<std::vector<Segment>> launches;
+  const auto axis = pass == Pass::kForward ? &Rows::queries : &Rows::keys;
+  std::vector<LaunchWork> launches;
   for (int64_t block = 0; block < plan.blocks() && std::ssize(launches) < most_cuts;) {
     const WorkPlan::Slice slice = plan.Cut({block, plan.blocks()}, size, /*max_segments=*/4);
     FUZZ_CHECK(slice.begin == block && slice.end > block && slice.end <= plan.blocks());
-    std::vector<Segment>& segments = launches.emplace_back();
-    plan.AppendSegments(slice, segments);
-    FUZZ_CHECK(std::ssize(segments) <= plan.CountSegments(slice));
-    int64_t rows = 0;
-    for (const Segment& part : segments) rows += int64_t{part.sequences.size()} * part.rows.size();
-    FUZZ_CHECK(rows == plan.RowsOf(slice.end) - plan.RowsOf(slice.begin));
+    LaunchWork& work = launches.emplace_back();
+    plan.AppendSegments(slice, work);
+    FUZZ_CHECK(std::ssize(work.segments) + std::ssize(work.backward_segments) <=
+               plan.CountSegments(slice));
+    FUZZ_CHECK(TokensOf(work) == plan.RowsOf(slice.end).*axis - plan.RowsOf(slice.begin).*axis);
     block = slice.end;
   }
   return launches;
 }
 
+void RunAll(const Operation& operation, const BackwardBuffers& buffers, WorkPlan& plan,
+            double share, Backend& backend) {
+  const std::unique_ptr<std::byte, FreeScratch> scratch(
+      static_cast<std::byte*>(operator new(plan.scratch_bytes(), FreeScratch::kAlignment)));
+  plan.Bind(operation, buffers, scratch.get());
+  for (const LaunchWork& work : Cut(plan, operation.pass(), share, plan.blocks())) {
+    FUZZ_CHECK(backend.Run(0, work).ok());
+  }
+}
+
 // However it is cut, the work writes every output, with the bits of a single launch.
 void Compute(const Case& c, WorkPlan& plan, double share, Backend& backend) {
   const Problem problem = c.problem();
-  Result result = {Bytes(problem.bytes().out, std::byte{0x55}),
+  Result result = {Bytes(problem.bytes().out, kUnwritten),
                    std::vector<float>(problem.bytes().lse / sizeof(float), 12345)};
   Buffers buffers = c.inputs();
   buffers.out = result.out.data();
   buffers.lse = result.lse.data();
-  const std::unique_ptr<std::byte, FreeScratch> scratch(
-      static_cast<std::byte*>(operator new(plan.scratch_bytes(), FreeScratch::kAlignment)));
-  plan.Bind(problem, buffers, scratch.get());
-  for (const auto& launch : Cut(plan, share, plan.blocks()))
-    FUZZ_CHECK(backend.Run(0, {.segments = launch}).ok());
+  RunAll(problem, {buffers}, plan, share, backend);
   FUZZ_CHECK(BitDifference(c, result, ComputeDirectly(c)).empty());
+}
+
+void Compute(const BackwardCase& c, WorkPlan& plan, double share, Backend& backend) {
+  const BackwardProblem problem = c.problem();
+  const BackwardBytes& bytes = problem.bytes();
+  Gradients gradients = {Bytes(bytes.dq, kUnwritten), Bytes(bytes.dk, kUnwritten),
+                         Bytes(bytes.dv, kUnwritten), Bytes(bytes.dsinks, kUnwritten)};
+  BackwardBuffers buffers = c.inputs();
+  buffers.dq = gradients.dq.data();
+  buffers.dk = gradients.dk.data();
+  buffers.dv = gradients.dv.data();
+  buffers.dsinks = reinterpret_cast<float*>(gradients.dsinks.data());
+  RunAll(problem, buffers, plan, share, backend);
+  FUZZ_CHECK(BitDifference(c, gradients, ComputeDirectly(c)).empty());
 }
 
 void Fuzz(Choices choices) {
@@ -72,18 +103,23 @@ void Fuzz(Choices choices) {
     CheckRefusal(unary.status());
   }
   if (!parsed.ok()) return CheckRefusal(parsed.status());
-  if (!parsed->problem) return;
-  const Problem& problem = *parsed->problem;
-  absl::StatusOr<WorkPlan> plan = WorkPlan::Create(problem, backend);
+  if (parsed->step) return;
+  const Operation operation = parsed->operation();
+  absl::StatusOr<WorkPlan> plan = WorkPlan::Create(operation, backend);
   if (!plan.ok()) return CheckRefusal(plan.status());
   FUZZ_CHECK(std::isfinite(plan->flops()) && plan->flops() >= 0 && plan->scratch_bytes() >= 0);
-  const int64_t row_bytes = problem.lse_spec().shape.back() * int64_t{sizeof(float)};
-  FUZZ_CHECK(plan->RowsOf(plan->blocks()) * row_bytes == problem.bytes().lse);
+  for (const Role role : OutputsOf(operation.pass())) {
+    const int64_t rows = plan->RowsOf(plan->blocks()).*Rows::AxisOf(role);
+    FUZZ_CHECK(rows * operation.row_bytes(role) == operation.bytes(role));
+  }
 
-  if (const std::optional<Case> c = CaseIfSmall(problem)) return Compute(*c, *plan, share, backend);
-  const Buffers nowhere = PlaceholderBuffers();
-  plan->Bind(problem, nowhere, static_cast<std::byte*>(nowhere.out));
-  Cut(*plan, share, kMostCuts);
+  if (const std::optional<Case> c = CaseIfSmall(operation)) {
+    return parsed->backward ? Compute(BackwardOf(*c), *plan, share, backend)
+                            : Compute(*c, *plan, share, backend);
+  }
+  const BackwardBuffers nowhere = PlaceholderBackwardBuffers();
+  plan->Bind(operation, nowhere, static_cast<std::byte*>(nowhere.dq));
+  Cut(*plan, operation.pass(), share, kMostCuts);
 }
 
 }  // namespace

@@ -84,6 +84,19 @@ void DrawScoreTensor(v1::DataType dtype, std::vector<int64_t> shape, Choices& ch
   Describe(dtype, std::span(shape).subspan(choices.Below(5)), choices, to);
 }
 
+// With dout, out and lse as the request's q and v imply them.
+void DrawBackward(Choices& choices, v1::AttendRequest& request) {
+  const v1::DataType dtype = request.q().dtype();
+  std::vector<int64_t> shape(request.q().shape().begin(), request.q().shape().end());
+  shape.back() = *request.v().shape().rbegin();
+  v1::Backward& backward = *request.mutable_backward();
+  Describe(dtype, shape, choices, *backward.mutable_dout());
+  Describe(dtype, shape, choices, *backward.mutable_out());
+  shape.pop_back();
+  Describe(v1::DATA_TYPE_FLOAT32, shape, choices, *backward.mutable_lse());
+  if (choices.OneIn(4)) backward.set_deterministic(choices.OneIn(2));
+}
+
 }  // namespace
 
 int64_t MostlyInteger(int64_t usual, Choices& choices) {
@@ -131,10 +144,12 @@ void DrawHeader(Choices& choices, v1::AttendStreamRequest& header) {
   }
   DrawOptions(batch, heads, choices, options);
   request.set_priority(static_cast<v1::Priority>(choices.Below(choices.OneIn(kRarely) ? 6 : 4)));
+  if (choices.OneIn(4)) DrawBackward(choices, request);
 }
 
-std::optional<Case> CaseIfSmall(const Problem& problem) {
-  if (problem.bytes().inputs() + problem.bytes().outputs() > kSmallBytes) return std::nullopt;
+std::optional<Case> CaseIfSmall(const Operation& operation) {
+  if (operation.input_bytes() + operation.output_bytes() > kSmallBytes) return std::nullopt;
+  const Problem& problem = operation.forward();
   double flops = 0;
   for (const Segment& segment : problem.Segments(PlaceholderBuffers())) flops += Flops(segment);
   if (flops > kSmallFlops) return std::nullopt;

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "attnd/kernels/problem.h"
 #include "server/rpc/messages.h"
+#include "server/scheduler/operation.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/case.h"
 
@@ -17,7 +17,7 @@ int64_t MostlyInteger(int64_t usual, Choices& choices);
 // in them can take any value.
 void DrawHeader(Choices& choices, v1::AttendStreamRequest& header);
 
-// Inputs for a problem that takes only milliseconds to compute.
-std::optional<Case> CaseIfSmall(const Problem& problem);
+// The forward pass's inputs, for an operation that takes only milliseconds to compute.
+std::optional<Case> CaseIfSmall(const Operation& operation);
 
 }  // namespace attnd::test

@@ -29,7 +29,8 @@ class Stream {
     DrawHeader(choices, header);
     if (!session_.awaits_header()) return Send(header, /*is_valid=*/false);
     const absl::StatusOr<ParsedRequest> parsed = ParseHeader(header);
-    if (parsed.ok()) case_ = CaseIfSmall(*parsed->problem);
+    if (parsed.ok()) case_ = CaseIfSmall(parsed->operation());
+    if (case_ && parsed->backward) backward_ = BackwardOf(*case_);
     if (case_ && choices.OneIn(4)) {
       header.mutable_header()->mutable_k()->set_data(Take(Role::kK, std::ssize(case_->k)));
     }
@@ -40,11 +41,11 @@ class Stream {
 
   void SendNextChunk(Role role, int64_t most_bytes) {
     const int64_t offset = sent_bytes_[role];
-    Send(Chunk(WireRole(role), offset, Take(role, most_bytes)), !session_.awaits_header());
+    Send(Chunk(ToProto(role), offset, Take(role, most_bytes)), !session_.awaits_header());
   }
 
   void SendEverything() {
-    for (const Role role : kInputRoles) {
+    for (const Role role : InputsOf(pass())) {
       if (sent_bytes_[role] < std::ssize(Input(role))) SendNextChunk(role, INT64_MAX);
     }
   }
@@ -53,8 +54,8 @@ class Stream {
   void SendBadChunk(Role role, Choices& choices) {
     const int64_t offset = MostlyInteger(sent_bytes_[role] + choices.Below(3) - 1, choices);
     const size_t bytes = offset == sent_bytes_[role] ? Input(role).size() - offset + 1 : 1;
-    v1::AttendStreamRequest message = Chunk(WireRole(role), offset, std::string(bytes, 'x'));
-    if (choices.OneIn(4)) message.mutable_chunk()->set_role(v1::TENSOR_ROLE_OUT);
+    v1::AttendStreamRequest message = Chunk(ToProto(role), offset, std::string(bytes, 'x'));
+    if (choices.OneIn(4)) message.mutable_chunk()->set_role(ToProto(OutputsOf(pass()).front()));
     if (choices.OneIn(4)) message.Clear();
     Send(message, /*is_valid=*/false);
   }
@@ -62,7 +63,8 @@ class Stream {
   void EndInput() {
     if (std::exchange(input_ended_, true)) return;
     must_fail_ |= !case_;
-    for (const Role role : kInputRoles) must_fail_ |= sent_bytes_[role] < std::ssize(Input(role));
+    for (const Role role : InputsOf(pass()))
+      must_fail_ |= sent_bytes_[role] < std::ssize(Input(role));
     session_.EndInput();
   }
 
@@ -87,8 +89,7 @@ class Stream {
     FUZZ_CHECK(!Read() && session_.Poll() == status);
     if (status->ok()) {
       FUZZ_CHECK(!must_fail_ && replies_.stats.has_value());
-      const Result result = ResultOf(replies_.out, replies_.lse);
-      FUZZ_CHECK(BitDifference(*case_, result, ComputeDirectly(*case_)).empty());
+      FUZZ_CHECK(DifferenceOfReplies().empty());
     } else {
       const bool refused = !replies_.accepted && absl::IsResourceExhausted(*status);
       FUZZ_CHECK(must_fail_ || disturbed || refused);
@@ -97,14 +98,20 @@ class Stream {
   }
 
   bool awaits_header() const { return session_.awaits_header(); }
+  Pass pass() const { return backward_ ? Pass::kBackward : Pass::kForward; }
 
  private:
-  static v1::TensorRole WireRole(Role role) {
-    return static_cast<v1::TensorRole>(v1::TENSOR_ROLE_Q + static_cast<int>(role));
+  std::string DifferenceOfReplies() const {
+    if (!backward_) {
+      return BitDifference(*case_, ResultOf(replies_.out, replies_.lse), ComputeDirectly(*case_));
+    }
+    const Gradients gradients = GradientsOf(replies_.backward.gradients());
+    return BitDifference(*backward_, gradients, ComputeDirectly(*backward_));
   }
 
   std::string_view Input(Role role) const {
-    return case_ ? WholeInputs(*case_)[static_cast<int>(role)].data : "";
+    if (!case_) return "";
+    return (backward_ ? WholeInputs(*backward_) : WholeInputs(*case_))[static_cast<int>(role)].data;
   }
 
   std::string Take(Role role, int64_t most_bytes) {
@@ -121,6 +128,7 @@ class Stream {
 
   StreamSession session_;
   std::optional<Case> case_;
+  std::optional<BackwardCase> backward_;  // Of case_.
   PerRole<int64_t> sent_bytes_;
   bool input_ended_ = false;
   bool must_fail_ = false;
@@ -159,7 +167,10 @@ class Scene {
   }
 
  private:
-  Role DrawRole() { return kInputRoles[choices_.Below(kInputRoles.size())]; }
+  Role DrawRole(const Stream& stream) {
+    const std::span<const Role> roles = InputsOf(stream.pass());
+    return roles[choices_.Below(static_cast<int>(roles.size()))];
+  }
 
   void Behave(Stream& stream) {
     if (stream.awaits_header()) return stream.SendHeader(choices_);
@@ -173,7 +184,7 @@ class Scene {
       case 4:
         return static_cast<void>(stream.Read());
       default:
-        const Role role = DrawRole();
+        const Role role = DrawRole(stream);
         const int64_t unit = choices_.OneIn(2) ? 61 : 1;
         return stream.SendNextChunk(role, unit * choices_.Below(256));
     }
@@ -188,9 +199,9 @@ class Scene {
       case 2:
         return stream.SendHeader(choices_);
       case 3:
-        return stream.SendNextChunk(DrawRole(), 1);
+        return stream.SendNextChunk(DrawRole(stream), 1);
       case 4:
-        return stream.SendBadChunk(DrawRole(), choices_);
+        return stream.SendBadChunk(DrawRole(stream), choices_);
       case 5:
         disturbed_ = true;
         return rig_.clock.Advance(absl::Seconds(choices_.Below(64)));

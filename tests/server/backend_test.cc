@@ -1,4 +1,5 @@
 // The real backends, with real workers.
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
 
@@ -45,6 +46,38 @@ TEST_P(BackendTest, CopiesFromManyThreadsKeepTheirBytes) {
   }
   for (std::thread& thread : threads) thread.join();
   for (const PoolUsage& pool : backend_->pools()) EXPECT_EQ(pool.used_bytes, 0);
+}
+
+TEST_P(BackendTest, StartedCopiesHaveEndedOnceWaitedForOrDestroyed) {
+  constexpr int64_t kBytes = 4 << 20;
+  const Mapping host = Mapping::Private(2 * kBytes, "a test").value();
+  const Pin pin = backend_->PinMemory(host.span()).value();
+  const std::span<std::byte> sent = host.span().first(kBytes);
+  const std::span<std::byte> back = host.span().last(kBytes);
+  for (int64_t i = 0; i < kBytes; i += 61) sent[i] = static_cast<std::byte>(i);
+  std::byte* const device = backend_->memory().data();
+  const auto upload = backend_->StartCopies(Direction::kUpload, {{{device, sent.data(), kBytes}}});
+  ASSERT_EQ(upload.status(), absl::OkStatus());
+  if (*upload) {
+    ASSERT_EQ((*upload)->Wait(), absl::OkStatus());
+  }
+  // As an append from a GPU region does.
+  ASSERT_EQ(backend_->Upload({{{device + kBytes, device, kBytes, /*pinned=*/true}}}),
+            absl::OkStatus());
+  const Copy down = {back.data(), device + kBytes, kBytes};
+  ASSERT_EQ(backend_->StartCopies(Direction::kDownload, {&down, 1}).status(), absl::OkStatus());
+  EXPECT_TRUE(std::ranges::equal(back, sent));
+}
+
+TEST_P(BackendTest, ABadHandleIsRefusedAndLeavesTheDeviceUsable) {
+  const bool gpu = backend_->traits().kind == DeviceKind::kCuda;
+  EXPECT_EQ(backend_->traits().uuid.size(), gpu ? 16 : 0);
+  for (const std::string& handle : {std::string("short"), std::string(64, '\0')}) {
+    EXPECT_THAT(backend_->OpenAllocation(handle, 1).status(),
+                gpu ? Fails(kInvalidArgument, "cuda.ipc_handle") : Fails(kUnimplemented, "a CPU"));
+  }
+  const char byte = 1;
+  EXPECT_EQ(backend_->Upload({{{backend_->memory().data(), &byte, 1}}}), absl::OkStatus());
 }
 
 TEST_P(BackendTest, ConcurrentJobsGetRightAnswers) {

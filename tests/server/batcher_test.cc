@@ -1,5 +1,6 @@
 // The batcher's rules, with a fake clock and fake workers.
 #include <deque>
+#include <set>
 
 #include "tests/server/fakes.h"
 
@@ -23,10 +24,11 @@ class BatcherTest : public ::testing::Test {
     }
   }
 
-  void Configure(LaunchSize size, int workers = 1) {
+  void Configure(LaunchSize size, int workers = 1, std::optional<LaunchSize> brief = {}) {
     rig_.emplace(Rig::Options{.workers = workers,
                               .plan_memory_bytes = 16 << 20,
                               .launch_size = size,
+                              .brief_launch_size = brief,
                               .plan = SmallTiles});
   }
 
@@ -63,6 +65,37 @@ class BatcherTest : public ::testing::Test {
   std::deque<std::unique_ptr<Job>> jobs_;
   int notices_ = 0;
 };
+
+TEST_F(BatcherTest, LongTasksKeepToOneBriefLaunchOnlyWhileOthersAreAbout) {
+  Configure({.flops = 10 * kBlockFlops}, /*workers=*/2, LaunchSize{.flops = 2 * kBlockFlops});
+  const auto running = [&] {
+    std::multiset<int> rows;
+    for (const FakeWorker* w : rig_->workers) {
+      if (w->busy()) rows.insert(w->segments().at(0).rows.size());
+    }
+    return rows;
+  };
+  const auto finish = [&](int rows) {
+    (worker(0).busy() && worker(0).segments()[0].rows.size() == rows ? worker(0) : worker(1))
+        .Finish();
+  };
+  Submit(Rows(1600));
+  Submit(Rows(1600));
+  EXPECT_THAT(running(), ElementsAre(160, 160));
+  const Job& first = Submit(Rows(16));
+  finish(160);
+  EXPECT_TRUE(first.progress().running);
+  finish(16);
+  EXPECT_THAT(running(), ElementsAre(160));
+  finish(160);
+  EXPECT_THAT(running(), ElementsAre(32));
+  EXPECT_TRUE(Submit(Rows(160)).progress().running);  // It is not cut either.
+  EXPECT_THAT(running(), ElementsAre(32, 160));
+  finish(160);
+  rig_->clock.Advance(absl::Seconds(1));
+  finish(32);
+  EXPECT_THAT(running(), ElementsAre(160, 160));
+}
 
 TEST_F(BatcherTest, StartsAtOnceWhileAnyWorkerIsIdle) {
   Configure({.flops = 10 * kBlockFlops}, /*workers=*/2);

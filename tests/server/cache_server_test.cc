@@ -202,6 +202,8 @@ TEST_F(CacheServerTest, ADrainingServerServesItsCachesUntilTheLastIsReleased) {
   options_.shutdown_grace = absl::Minutes(10);
   Start();
   const std::string id = NewCache();
+  StreamCall idle(*stub_);
+  Until([&] { return Metric("attnd_open_streams") == 1; });
   const BatchStreamCall call(*stub_);
   EXPECT_FALSE(call.Run({StepOf(TinyCase(1, 1), id, 0, 0)})
                    .value()
@@ -214,6 +216,9 @@ TEST_F(CacheServerTest, ADrainingServerServesItsCachesUntilTheLastIsReleased) {
   Until([&] { return absl::IsUnavailable(Call(&Stub::Attend, RequestOf(small_)).status()); });
   EXPECT_EQ(CheckHealth(channel_), kNotServing);
   EXPECT_THAT(TryCreate().status(), Fails(kUnavailable, "no new caches"));
+  idle.Send(messages_);
+  idle.stream->WritesDone();
+  EXPECT_THAT(idle.Finish(), Fails(kUnavailable, "stopping"));
 
   const auto reply = call.Run({StepOf(TinyCase(1, 2), id, 0, 1), RequestOf(small_)}).value();
   EXPECT_TRUE(reply.results(0).response().cache().draining());

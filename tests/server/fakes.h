@@ -3,7 +3,9 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,6 +16,7 @@
 #include "server/scheduler/scheduler.h"
 #include "server/worker/backend.h"
 #include "server/worker/worker.h"
+#include "tests/support/backward_case.h"
 #include "tests/support/case.h"
 
 namespace attnd::test {
@@ -43,6 +46,11 @@ class TestBackend final : public Backend {
   // A failure takes the place of the work.
   std::function<absl::Status()> before_run = absl::OkStatus;
   std::function<absl::Status()> before_copy = absl::OkStatus;
+  // Host memory that plays the part of callers' GPU memory, by handle.
+  std::map<std::string, std::span<std::byte>, std::less<>> allocations;
+
+  mutable std::atomic<int> open_allocations = 0;
+  std::atomic<int64_t> copied_bytes = 0;  // But for those of launches.
 
   const DeviceTraits& traits() const override { return device_traits; }
   std::span<std::byte> memory() const override { return cpu_->memory(); }
@@ -51,10 +59,18 @@ class TestBackend final : public Backend {
   absl::StatusOr<Pin> PinMemory(std::span<std::byte> host) const override {
     return cpu_->PinMemory(host);
   }
+  absl::StatusOr<std::shared_ptr<std::byte>> OpenAllocation(std::string_view handle,
+                                                            int64_t bytes) const override;
   std::vector<PoolUsage> pools() const override { return {}; }
   absl::StatusOr<KernelPlan> Plan(const Segment& segment) const override { return plan(segment); }
+  absl::StatusOr<KernelPlan> Plan(const BackwardSegment& segment) const override {
+    return cpu_->Plan(segment);
+  }
   absl::Status Upload(std::span<const Copy> copies) override;
   absl::Status Download(std::span<const Copy> copies) override;
+  // Copies as late as it may, so that whatever doesn't wait sees wrong bytes.
+  absl::StatusOr<std::unique_ptr<Transfer>> StartCopies(Direction direction,
+                                                        std::span<const Copy> copies) override;
   absl::StatusOr<absl::Duration> Run(int worker, const LaunchWork& work) override;
 
  private:
@@ -90,6 +106,7 @@ class Rig {
     int64_t plan_memory_bytes = 1 << 20;
     double max_request_flops = 1e12;
     LaunchSize launch_size = {.flops = 1e12};
+    std::optional<LaunchSize> brief_launch_size;
     std::function<absl::StatusOr<KernelPlan>(const Segment&)> plan;  // Null: the CPU's own.
   };
 
@@ -112,11 +129,17 @@ class Rig {
 
 // Each input of `c`, whole.
 std::vector<InputChunk> WholeInputs(const Case& c);
+std::vector<InputChunk> WholeInputs(const BackwardCase& c);
 
 // The outputs of a job that is computed.
 Result ReadResult(Job& job);
+Gradients ReadGradients(Job& job);
 
 // What the CPU kernel gives for `c` in one call, with no server around it.
 Result ComputeDirectly(const Case& c);
+Gradients ComputeDirectly(const BackwardCase& c);
+
+// With the result that the CPU kernel gives.
+BackwardCase BackwardOf(const Case& c);
 
 }  // namespace attnd::test

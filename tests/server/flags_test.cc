@@ -45,7 +45,7 @@ TEST(Flags, ABadValueIsAUsageErrorThatNamesItsFlag) {
         "--max-request-flops=nan", "--shutdown-grace=inf", "--stream-stall-timeout=0",
         "--log-level=loud", "--log-format=xml", "--max-streams=0", "--max-buffer-bytes=255MiB",
         "--listen=50051", "--listen=127.0.0.1:70000", "--listen=unix:", "--admin-listen=unix:/a",
-        "--no-such-flag=1"}) {
+        "--cuda-ipc", "--no-such-flag=1"}) {
     ::testing::internal::CaptureStderr();
     const auto parsed = Parse({argument.c_str()});
     const std::string message = ::testing::internal::GetCapturedStderr();

@@ -172,16 +172,15 @@ TEST(Job, ReachesTheLastRowOfTensorsPast4GiB) {
   Rig rig({.memory_bytes = int64_t{32} << 30, .max_request_flops = 1e18, .plan = SmallTiles});
   const Problem problem =
       Problem::Create(MakeSpec({.batch = 3, .q_len = 1 << 20, .heads = 8})).value();
-  WorkPlan plan = WorkPlan::Create(problem, *rig.backends[0]).value();
-  std::byte* const base = rig.backends[0]->memory().data();  // Never touched.
-  plan.Bind(problem,
-            {.q = base, .k = base, .v = base, .out = base, .lse = reinterpret_cast<float*>(base)},
-            base);
-  const int64_t end = problem.bytes().q;
+  const WorkPlan plan = WorkPlan::Create(problem, *rig.backends[0]).value();
+  constexpr int64_t kRows = 3 << 20;
   ASSERT_GT(problem.bytes().q, int64_t{4} << 30);
-  EXPECT_EQ(plan.BlocksWithin(end, end, end), plan.blocks());
-  EXPECT_EQ(plan.BlocksWithin(end - 1, end, end), plan.blocks() - 1);
-  EXPECT_EQ(plan.RowsOf(plan.blocks() - 1), (3 << 20) - 16);
+  EXPECT_EQ(plan.BlocksWithin({kRows, 3}), plan.blocks());
+  EXPECT_EQ(plan.BlocksWithin({kRows - 1, 3}), plan.blocks() - 1);
+  EXPECT_EQ(plan.RowsOf(plan.blocks() - 1).queries, kRows - 16);
+
+  const auto job = rig.scheduler->Admit(problem, {}).value();  // Its memory is never touched.
+  EXPECT_EQ(job->total_bytes(Role::kOut), kRows * Operation(problem).row_bytes(Role::kOut));
 }
 
 }  // namespace

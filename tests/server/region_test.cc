@@ -1,11 +1,9 @@
 // Shared regions, as a client that was written from the contract uses them.
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 
-#include "attnd/v1/region.pb.h"
 #include "tests/client/temp_dir.h"
+#include "tests/server/regions.h"
 #include "tests/server/server_fixture.h"
 
 namespace attnd::test {
@@ -20,43 +18,6 @@ FileDescriptor Memfd(int64_t bytes, int seals = F_SEAL_SHRINK) {
   return file;
 }
 
-struct Registration {
-  Registration(const std::string& path, int file, int64_t bytes)
-      : socket(::socket(AF_UNIX, SOCK_SEQPACKET, 0)) {
-    sockaddr_un address = {.sun_family = AF_UNIX};
-    path.copy(address.sun_path, sizeof(address.sun_path) - 1);
-    EXPECT_EQ(connect(socket.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)), 0);
-    v1::RegisterRegionRequest request;
-    request.set_size_bytes(bytes);
-    std::string packet = request.SerializeAsString();
-    iovec data = {packet.data(), packet.size()};
-    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-    msghdr message = {.msg_iov = &data,
-                      .msg_iovlen = 1,
-                      .msg_control = control,
-                      .msg_controllen = sizeof(control)};
-    *CMSG_FIRSTHDR(&message) = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
-    std::memcpy(CMSG_DATA(CMSG_FIRSTHDR(&message)), &file, sizeof(file));
-    if (file < 0) message.msg_controllen = 0;
-    EXPECT_GE(sendmsg(socket.get(), &message, 0), 0);
-    packet.resize(1024);
-    packet.resize(recv(socket.get(), packet.data(), packet.size(), 0));
-    v1::RegisterRegionResponse response;
-    EXPECT_TRUE(response.ParseFromString(packet));
-    status = {static_cast<absl::StatusCode>(response.code()), response.message()};
-    id = response.region_id();
-  }
-
-  bool ClosedByServer() const {
-    char byte = 0;
-    return recv(socket.get(), &byte, 1, MSG_DONTWAIT) == 0;
-  }
-
-  FileDescriptor socket;
-  absl::Status status;
-  std::string id;
-};
-
 class RegionTest : public ServerTest {
  protected:
   static constexpr int64_t kRegionBytes = 48 << 20;
@@ -69,46 +30,26 @@ class RegionTest : public ServerTest {
     ASSERT_EQ(region_->status, absl::OkStatus());
   }
 
+  void Prepare(TestBackend& backend) override {
+    backend.before_copy = [this] {
+      return copies_until_failure_-- == 0 ? absl::InternalError("a copy") : absl::OkStatus();
+    };
+  }
+
   const std::string& path() const { return options_.rpc.regions.path; }
 
   // With every tensor in the region, at odd addresses.
-  v1::AttendRequest InRegion(const Case& c) {
-    v1::AttendRequest request = RequestOf(c);
-    int64_t offset = 1;
-    const auto place = [&](v1::RegionSlice& slice, int64_t bytes) {
-      slice.set_region_id(region_->id);
-      slice.set_offset(std::exchange(offset, offset + bytes));
-    };
-    for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
-      const std::string data = tensor->data();
-      std::memcpy(memory_.span().data() + offset, data.data(), data.size());
-      place(*tensor->mutable_region(), std::ssize(data));
-    }
-    place(*request.mutable_out_region(), c.problem().bytes().out);
-    place(*request.mutable_lse_region(), c.problem().bytes().lse);
-    return request;
+  v1::AttendRequest InRegion(const auto& c) { return layout().Place(c); }
+  RegionLayout layout() const { return {region_->id, memory_.span(), /*next=*/1, /*alignment=*/1}; }
+  auto Written(const auto& c, const v1::AttendRequest& request) const {
+    return layout().Written(c, request);
   }
 
-  std::string BytesAt(const v1::RegionSlice& slice, int64_t bytes) const {
-    return {reinterpret_cast<char*>(memory_.span().data()) + slice.offset(),
-            static_cast<size_t>(bytes)};
-  }
-  Result Written(const Case& c, const v1::AttendRequest& request) const {
-    const TensorBytes bytes = c.problem().bytes();
-    return ResultOf(BytesAt(request.out_region(), bytes.out),
-                    BytesAt(request.lse_region(), bytes.lse));
-  }
-
-  absl::Status Attend(const v1::AttendRequest& request) {
-    grpc::ClientContext context;
-    return FromGrpc(stub_->Attend(&context, request, &response_));
-  }
-
+  std::atomic<int> copies_until_failure_ = -1;
   const TempDir dir_;
   const FileDescriptor file_ = Memfd(kRegionBytes);
   const Mapping memory_ = Mapping::Shared(file_.get(), kRegionBytes, "a test").value();
   std::optional<Registration> region_;
-  v1::AttendResponse response_;
 };
 
 TEST_F(RegionTest, TensorsOfAnySizeGiveTheSameBits) {
@@ -126,9 +67,30 @@ TEST_F(RegionTest, TensorsOfAnySizeGiveTheSameBits) {
   *mixed.mutable_k() = RequestOf(small_).k();
   mixed.clear_lse_region();
   ASSERT_EQ(Attend(mixed), absl::OkStatus());
-  const Result result =
-      ResultOf(BytesAt(mixed.out_region(), small_.problem().bytes().out), response_.lse().data());
+  const Result result = ResultOf(layout().BytesAt(mixed.out_region(), small_.problem().bytes().out),
+                                 response_.lse().data());
   EXPECT_EQ(BitDifference(small_, result, ComputeDirectly(small_)), "");
+}
+
+TEST_F(RegionTest, GradientsOfAnySizeGiveTheSameBits) {
+  OpenGate();
+  const Case large = RandomCase({.batch = 160, .q_len = 70, .kv_len = 70}, {.sinks = {0.5}});
+  for (const BackwardCase& c : {BackwardOf(small_), BackwardOf(large)}) {
+    const v1::AttendRequest request = InRegion(c);
+    ASSERT_EQ(Attend(request), absl::OkStatus());
+    EXPECT_FALSE(response_.gradients().dq().has_data());
+    EXPECT_EQ(BitDifference(c, Written(c, request), ComputeDirectly(c)), "");
+  }
+}
+
+TEST_F(RegionTest, ACopyThatFailsMidwayEndsItsCallAndReturnsItsMemory) {
+  OpenGate();
+  const v1::AttendRequest request = InRegion(RandomCase({.batch = 400, .q_len = 64, .kv_len = 64}));
+  for (int good_copies = 0; good_copies < 5; ++good_copies) {
+    copies_until_failure_ = good_copies;
+    EXPECT_THAT(Attend(request), Fails(kInternal, "a copy")) << good_copies;
+    EXPECT_EQ(UsedBytes(), 0);
+  }
 }
 
 TEST_F(RegionTest, OnlyASealedMemfdWithinTheLimitsIsTaken) {
@@ -188,8 +150,8 @@ TEST_F(RegionTest, RegionsAreOffUnlessEnabledAndASecondServerCannotTakeTheSocket
 
 TEST(RegionStore, ARegionIsForLocalCallersAndBelongsToTheFirst) {
   RegionStore store;
-  const std::string id =
-      store.Add(std::make_shared<Region>(Region{Mapping::Private(4096, "a test").value()}));
+  Bytes memory(4096);
+  const std::string id = store.Add(std::make_shared<Region>(Region{memory}));
   const auto use = [&](const char* identity, bool local) {
     return store.Find({"", identity, local}, id, 0, 4096, "q").status();
   };

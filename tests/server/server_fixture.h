@@ -18,15 +18,20 @@ class ServerTest : public ::testing::Test {
  protected:
   void TearDown() override { OpenGate(); }
 
+  virtual void Prepare(TestBackend& /*backend*/) {}
+
   absl::StatusOr<std::unique_ptr<Server>> Create(int64_t memory_bytes = 128 << 20) {
-    auto backend = std::make_unique<TestBackend>(memory_bytes);
-    backend->before_run = [this] {
-      ++launches_;
-      gate_.WaitForNotification();
-      return launch_status_;
-    };
     std::vector<std::unique_ptr<Backend>> backends;
-    backends.push_back(std::move(backend));
+    for (int i = 0; i < devices_; ++i) {
+      auto backend = std::make_unique<TestBackend>(memory_bytes);
+      backend->before_run = [this] {
+        ++launches_;
+        gate_.WaitForNotification();
+        return launch_status_;
+      };
+      Prepare(*backend);
+      backends.push_back(std::move(backend));
+    }
     return Server::Create(options_, std::move(backends));
   }
 
@@ -52,6 +57,11 @@ class ServerTest : public ::testing::Test {
   double UsedBytes() { return Metric(R"(attnd_pool_used_bytes{device="cpu",pool="requests"})"); }
   double QueueDepth() { return Metric(R"(attnd_queue_depth{device="cpu"})"); }
 
+  absl::Status Attend(const v1::AttendRequest& request) {
+    grpc::ClientContext context;
+    return FromGrpc(stub_->Attend(&context, request, &response_));
+  }
+
   // A call that holds the only worker until the gate opens.
   std::unique_ptr<UnaryCall> Block() {
     auto call = std::make_unique<UnaryCall>(*stub_, small_);
@@ -63,12 +73,14 @@ class ServerTest : public ::testing::Test {
   const std::vector<v1::AttendStreamRequest> small_stream_ = StreamOf(small_, 5000);
   const std::span<const v1::AttendStreamRequest> messages_ = small_stream_;
   Server::Options options_ = {.rpc = {.listen = "127.0.0.1:0"}};
+  int devices_ = 1;
   absl::Notification gate_;
   absl::Status launch_status_;
   std::atomic<int> launches_ = 0;
   std::unique_ptr<Server> server_;
   std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<Stub> stub_;
+  v1::AttendResponse response_;  // The last of Attend().
 };
 
 // 32 MiB of output from little input: more than sockets and gRPC buffer.

@@ -109,10 +109,10 @@ TEST(Wire, NeverIgnoresWhatItDoesNotOffer) {
   v1::AttendStreamRequest message;
   AddUnknownField(message);
   EXPECT_THAT(ParseHeader(message).status(), Fails(kUnimplemented, "99"));
-  EXPECT_THAT(ParseChunk(message).status(), Fails(kUnimplemented, "99"));
+  EXPECT_THAT(ParseChunk(message, Pass::kForward).status(), Fails(kUnimplemented, "99"));
   message = Chunk(v1::TENSOR_ROLE_Q, 0, "x");
   AddUnknownField(*message.mutable_chunk());
-  EXPECT_THAT(ParseChunk(message).status(), Fails(kUnimplemented, "chunk has"));
+  EXPECT_THAT(ParseChunk(message, Pass::kForward).status(), Fails(kUnimplemented, "chunk has"));
 }
 
 TEST(Wire, AHeaderHoldsAllOfATensorOrNone) {
