@@ -4,6 +4,7 @@
   tcp-N      Client(connections=N).
   shared     Client(shared_memory=True), with inputs that it has to copy into a region.
   in-place   The same, with inputs from client.empty(), so that nothing is copied.
+  ipc        Client(cuda_ipc=True), with PyTorch's CUDA tensors. Only with --cuda-ipc.
 
 The first answer is checked against float64, and those of the other transports against its bits.
 
@@ -48,6 +49,7 @@ def measure(
     *,
     connections: Sequence[int] = CONNECTIONS,
     shared_memory: bool = True,
+    cuda_ipc: bool = False,
     seconds: float = 0.3,
     timeout: float = 30,
     server_cpu_seconds: Callable[[], float] = lambda: 0.0,
@@ -61,14 +63,17 @@ def measure(
         np.frombuffer(data, ml_dtypes.bfloat16).reshape(1, length, -1, DIM)
         for data, length in zip(workload.inputs, lengths, strict=True)
     ]
-    transports = {f"tcp-{count}": (count, False) for count in connections}
+    transports: dict[str, dict[str, Any]]
+    transports = {f"tcp-{count}": dict(connections=count) for count in connections}
     if shared_memory:
-        transports |= {"shared": (1, True), "in-place": (1, True)}
+        transports["shared"] = transports["in-place"] = dict(connections=1, shared_memory=True)
+    if cuda_ipc:
+        transports["ipc"] = dict(cuda_ipc=True)
     first = None
-    for name, (count, shared) in transports.items():
+    for name, options in transports.items():
         try:
-            with attnd.Client(address, connections=count, shared_memory=shared) as client:
-                qkv = [_copy_into(client, x) for x in inputs] if name == "in-place" else inputs
+            with attnd.Client(address, **options) as client:
+                qkv = [_place(name, client, x) for x in inputs]
                 figures, out = _time(client, qkv, seconds, timeout, server_cpu_seconds)
         except attnd.Error as error:
             raise ValueError(f"{name}: {error}") from None
@@ -84,13 +89,23 @@ def measure(
 
 def row(name: str, f: Figures) -> str:
     return (
-        f"{name:9} p50 {f['p50_us'] / 1e3:7.1f} ms, least {f['least_us'] / 1e3:7.1f}, of "
+        f"{name:9} p50 {f['p50_us'] / 1e3:7.2f} ms, least {f['least_us'] / 1e3:7.2f}, of "
         f"{f['requests']:3.0f}; {f['busiest_generator']:.1f} cores in the client; "
-        f"{f['total_us'] / 1e3:.1f} ms on the server"
+        f"{f['total_us'] / 1e3:.2f} ms on the server, {f['kernel_us'] / 1e3:.2f} in kernels"
     )
 
 
-def _copy_into(client: attnd.Client, array: Array) -> Array:
+def _place(transport: str, client: attnd.Client, array: Array) -> Any:
+    if transport == "ipc":
+        try:
+            import torch
+        except ImportError as error:
+            raise ValueError(f"ipc: {error}") from None
+        if not torch.cuda.is_available():
+            raise ValueError("ipc: PyTorch sees no GPU")
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16).cuda()
+    if transport != "in-place":
+        return array
     copy: Array = client.empty(array.shape, array.dtype)
     copy.view(np.uint16)[...] = array.view(np.uint16)
     return copy
@@ -98,7 +113,7 @@ def _copy_into(client: attnd.Client, array: Array) -> Array:
 
 def _time(
     client: attnd.Client,
-    qkv: list[Array],
+    qkv: list[Any],
     seconds: float,
     timeout: float,
     server_cpu_seconds: Callable[[], float],
@@ -107,11 +122,11 @@ def _time(
     for _ in range(WARM_UP_CALLS):
         result = client.attention(q, k, v, causal=True, timeout=timeout)
     cpu_before, server_cpu_before = time.process_time(), server_cpu_seconds()
-    times, totals = [time.perf_counter()], []
+    times, timings = [time.perf_counter()], []
     while len(times) <= LEAST_CALLS or times[-1] - times[0] < seconds:
         result = client.attention(q, k, v, causal=True, timeout=timeout)
         times.append(time.perf_counter())
-        totals.append(result.stats.timing.total_seconds)
+        timings.append(result.stats.timing)
     latencies, elapsed = 1e6 * np.diff(times), times[-1] - times[0]
     figures = {
         "requests": len(latencies),
@@ -121,9 +136,12 @@ def _time(
         "least_us": float(latencies.min()),
         "server_cores": (server_cpu_seconds() - server_cpu_before) / elapsed,
         "busiest_generator": (time.process_time() - cpu_before) / elapsed,
-        "total_us": 1e6 * float(np.median(totals)),
+        "total_us": 1e6 * float(np.median([each.total_seconds for each in timings])),
+        "kernel_us": 1e6 * float(np.median([each.kernel_seconds for each in timings])),
     }
-    return figures, result.out
+    if isinstance(out := result.out, np.ndarray):
+        return figures, out
+    return figures, out.cpu().view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
 
 
 def start_server(stack: contextlib.ExitStack, args: argparse.Namespace) -> Server:
@@ -131,6 +149,7 @@ def start_server(stack: contextlib.ExitStack, args: argparse.Namespace) -> Serve
     device = "cuda:0" if args.device == "cuda" else args.device
     command = [program("attnd"), "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]
     command += [f"--device={device}", f"--region-socket={folder}/regions"]
+    command += ["--cuda-ipc"] * args.cuda_ipc
     return Server(stack, "attnd", command + shlex.split(args.attnd_flags), args.timeout)
 
 
@@ -145,6 +164,7 @@ def run(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         workload,
         connections=args.connections,
         shared_memory=args.shared_memory,
+        cuda_ipc=args.cuda_ipc,
         seconds=args.seconds,
         timeout=args.timeout,
         server_cpu_seconds=server.cpu_seconds if server else lambda: 0.0,
@@ -166,6 +186,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--attnd-flags", default="", help="such as --attnd-flags='--workers-per-device 4'")
     add("--connections", type=int, nargs="*", default=CONNECTIONS)
     add("--shared-memory", action=argparse.BooleanOptionalAction, default=True)
+    add("--cuda-ipc", action="store_true", help="needs PyTorch with CUDA")
     add("--seconds", type=float, default=0.3, help="for each figure")
     add("--keys", type=int, default=8192)
     add("--timeout", type=float, default=30, help="seconds for a start or a reply")

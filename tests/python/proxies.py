@@ -23,6 +23,7 @@ class CallProxy(grpc.GenericRpcHandler):
         batches: The requests of each batch.
         requests: Those of each Attend.
         unknown_regions: The ids that are spoilt on their way.
+        hidden_features: Those that GetServerInfo no longer lists.
         faulty: The methods that `faults` befall.
         faults: What befalls the next steps, a message or a stream each: "lose request" and "lose
             reply" end the call as a lost connection does; "hold request" and "hold reply" never
@@ -39,6 +40,7 @@ class CallProxy(grpc.GenericRpcHandler):
         self.batches = []
         self.requests = []
         self.unknown_regions = set()
+        self.hidden_features = set()
         self.faulty = set(STEP_METHODS)
         self.faults = collections.deque()
         self.blocked = set()
@@ -89,7 +91,7 @@ class CallProxy(grpc.GenericRpcHandler):
             try:
                 for reply in self._channel.stream_stream(path)(iter(sent)):
                     if fault is None or method == "AttendStream":
-                        yield self._readdress(reply) if method == "CreateCache" else reply
+                        yield self._rewrite(method, reply)
             except grpc.RpcError as error:
                 context.set_trailing_metadata(error.trailing_metadata())
                 context.abort(error.code(), error.details())
@@ -108,9 +110,15 @@ class CallProxy(grpc.GenericRpcHandler):
         if fault in (f"lose {part}", f"hold {part}"):
             context.abort(grpc.StatusCode.UNAVAILABLE, "lost")
 
-    def _readdress(self, reply):
-        response = cache_pb2.CreateCacheResponse.FromString(reply)
-        response.cache.owner_address = self.owner_address
+    def _rewrite(self, method, reply):
+        if method == "CreateCache":
+            response = cache_pb2.CreateCacheResponse.FromString(reply)
+            response.cache.owner_address = self.owner_address
+        elif method == "GetServerInfo":
+            response = attention_pb2.GetServerInfoResponse.FromString(reply)
+            response.features[:] = sorted(set(response.features) - self.hidden_features)
+        else:
+            return reply
         return response.SerializeToString()
 
 

@@ -84,6 +84,15 @@ def start_server(*flags, device="cpu", listen="127.0.0.1:0", stop=signal.SIGTERM
             process.kill()
 
 
+@contextlib.contextmanager
+def sharing_server(*flags, **options):
+    """Like start_server(), with a socket for regions."""
+    with tempfile.TemporaryDirectory() as folder:  # pytest's paths are too long for a socket.
+        flags = "--region-socket", f"{folder}/regions", "--cache-drain-time", "1ms", *flags
+        with start_server(*flags, **options) as server:
+            yield server
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():

@@ -1,4 +1,4 @@
-"""The library's float64 gradients against PyTorch's autograd. No server offers them."""
+"""The library's float64 gradients against PyTorch's autograd."""
 
 import itertools
 import math

@@ -65,6 +65,27 @@ def test_an_owner_is_found_behind_a_balancer(api, misadvertised):
         generate(client, [client.create_cache(**SPEC) for _ in range(2)])
 
 
+@pytest.mark.parametrize("first", ["step", "stream", "release", "renewal"])
+def test_an_owner_is_found_again_when_a_new_connection_reaches_another(api, misadvertised, first):
+    owner, *others = misadvertised
+    with (
+        PortForward(owner, owner, *others * 4) as balancer,
+        api.Client(balancer.address) as client,
+        attnd.Client(owner) as direct,
+    ):
+        before = used_bytes(direct)
+        cache = client.create_cache(**SPEC, lease=6 if first == "renewal" else 600)
+        cache.attend(0, *tokens(0, 5))
+        balancer.cut()
+        if first == "renewal":
+            wait_until(lambda: balancer.accepted > 10)
+        if first != "release":
+            cache.attend(0, *tokens(5), transport="stream" if first == "stream" else "auto")
+            assert_holds(cache, direct, 6)
+        cache.release()
+        assert used_bytes(direct) == before
+
+
 def test_an_owner_that_cannot_be_found_is_an_error_at_once(misadvertised):
     first, second, _ = misadvertised
     with (

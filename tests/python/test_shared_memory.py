@@ -5,7 +5,6 @@ import contextlib
 import gc
 import os
 import signal
-import tempfile
 from pathlib import Path
 
 import grpc
@@ -22,6 +21,7 @@ from support import (
     assert_same_bits,
     fails,
     random_qkv,
+    sharing_server,
     skip_without_gpu,
     start_server,
     wait_until,
@@ -36,14 +36,6 @@ OTHER = [-x for x in QKV]
 @pytest.fixture(autouse=True)
 def regions_for_the_shared_sequence(monkeypatch):
     monkeypatch.setattr("attnd._shared_calls._LEAST_BYTES", 128 << 10)
-
-
-@contextlib.contextmanager
-def sharing_server(*flags, **options):
-    with tempfile.TemporaryDirectory() as folder:  # pytest's paths are too long for a socket.
-        flags = "--region-socket", f"{folder}/regions", "--cache-drain-time", "1ms", *flags
-        with start_server(*flags, **options) as server:
-            yield server
 
 
 @pytest.fixture(scope="module")

@@ -90,5 +90,3 @@ def test_what_cannot_be_computed_raises():
         flash_attn_varlen_func(q[None], k, v, Q_ENDS, K_ENDS, 17, 14)
     with fails(match="cu_seqlens_k"):
         flash_attn_varlen_func(q, k, v, Q_ENDS, 2 * K_ENDS, 17, 14)
-    with is_unsupported("v: .* needs a gradient"):
-        flash_attn_varlen_func(q, k, v.requires_grad_(), Q_ENDS, K_ENDS, 17, 14)

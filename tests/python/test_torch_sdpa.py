@@ -177,12 +177,12 @@ def test_it_runs_inside_a_compiled_function():
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value", "attn_mask"])
-def test_a_call_that_needs_gradients_raises(name):
+def test_a_derivative_that_attnd_lacks_raises(name):
     inputs = dict(zip(["query", "key", "value", "attn_mask"], randn(*SHAPES, (5, 7)), strict=True))
-    with torch.autograd.forward_ad.dual_level(), is_unsupported(f"{name}: .* needs a gradient"):
+    with torch.autograd.forward_ad.dual_level(), is_unsupported(f"{name}: .* no forward-mode"):
         sdpa(**inputs | {name: torch.autograd.forward_ad.make_dual(inputs[name], inputs[name])})
-    inputs[name].requires_grad_()
-    with is_unsupported(rf"{name}: .* needs a gradient, expected .*no_grad"):
+    inputs["attn_mask"].requires_grad_()
+    with is_unsupported(r"attn_mask: .* needs a gradient, expected .*no_grad"):
         sdpa(**inputs)
     with torch.no_grad():
         assert_as_pytorch(*inputs.values())

@@ -176,6 +176,16 @@ def test_a_malformed_reply_is_never_a_result(replies, cause):
         attend_given(replies)
 
 
+def test_a_replica_that_attends_instead_of_going_backward_is_named():
+    def answer(kind, messages, context):
+        return [ACCEPTED] if kind == "stream" else b""
+
+    with scripted_client(answer) as client:
+        for transport in TRANSPORTS:
+            with fails(Code.UNIMPLEMENTED, "no backward pass"):
+                client.attention_backward(*[ONE] * 5, ONE[..., 0], transport=transport)
+
+
 def test_whole_output_is_dropped_if_the_call_then_fails():
     def answer(kind, messages, context):
         yield from [ACCEPTED, out_chunk(0, 8), LSE, STATS]

@@ -1,4 +1,4 @@
-"""One request: by Attend, by AttendStream, spread over several, or through shared regions."""
+"""One request: by Attend, by AttendStream, spread over several, or through regions."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import grpc
 
-from attnd import _reply, _shared_calls, _spread_plan
+from attnd import _reply, _spread_plan
 from attnd._deadline import Deadline
 from attnd._endpoint import Endpoint
 from attnd._errors import Error
+from attnd._lender import Lender
 from attnd._link import Link
 from attnd._reply import Reply
 from attnd._request import Request
-from attnd._shared_calls import SharedCalls
 from attnd._spread import Spread
 from attnd.v1.attention_pb2 import AttendResponse
 from attnd.v1.cache_pb2 import CacheAccess
@@ -35,18 +35,16 @@ async def send(
     return await _send_whole(endpoints[0], request, deadline)
 
 
-async def send_shared(
-    shared: SharedCalls, endpoint: Endpoint, request: Request, deadline: Deadline
+async def send_lent(
+    lender: Lender, endpoint: Endpoint, request: Request, deadline: Deadline
 ) -> tuple[Reply, int]:
     """Like send(). Raises NoRoomError."""
 
     async def attempt(link: Link) -> Reply:
-        if not _shared_calls.pays_for(request):
-            await shared.offer(link, deadline)  # A server without regions is an error at any size.
+        if not lender.pays_for(request):
+            await lender.offer(link, deadline)  # A server without regions is an error at any size.
             return await _attempt_whole(endpoint, link, request, deadline)
-        if request.is_backward:
-            await endpoint.limits(link, request, deadline)
-        async with shared.lend(link, [request], deadline) as loan:
+        async with lender.lend(link, [request], deadline) as loan:
             message = await link.call("Attend", loan.placements[0].message(), deadline)
         return loan.placements[0].read(_reply.parse(AttendResponse, message))
 

@@ -10,6 +10,7 @@ import grpc
 
 from attnd import _address, _attend, _credentials, _options, _request, _retry, _runtime, _steps
 from attnd._credentials import FilePath, Tls
+from attnd._cuda_calls import CudaCalls
 from attnd._deadline import Deadline
 from attnd._endpoint import Endpoint, Settings
 from attnd._errors import Error, closed, invalid
@@ -18,7 +19,7 @@ from attnd._registration import NoRoomError
 from attnd._remote_cache import RemoteCache
 from attnd._reply import Reply
 from attnd._result import Gradients, Result
-from attnd._shared_calls import SharedCalls, warn_of_no_room
+from attnd._shared_calls import SharedCalls
 from attnd._tensors import Array
 from attnd.v1.attention_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from attnd.v1.cache_pb2 import CreateCacheRequest
@@ -35,6 +36,7 @@ class BaseClient:
         *,
         connections: int = 4,
         shared_memory: bool = False,
+        cuda_ipc: bool = False,
         max_retries: int = 8,
         retry_budget: int = 100,
         tls: Tls | None = None,
@@ -48,7 +50,8 @@ class BaseClient:
             if not isinstance(count, int) or count < 0:
                 raise invalid(name, repr(count), "0 or more")
         connections = _options.bounded("connections", connections, 1, _MAX_CONNECTIONS)
-        _check_shared_memory(shared_memory, address)
+        _check_sharing("shared_memory", shared_memory, address)
+        _check_sharing("cuda_ipc", cuda_ipc, address)
         source = _credentials.Source(tls, token, token_file, allow_token_without_tls)
         if source.exposes_token(address):
             raise Error(
@@ -58,7 +61,9 @@ class BaseClient:
             )
         budget = _retry.Budget(retry_budget)
         self._shared = SharedCalls(self._runtime) if shared_memory else None
-        settings = Settings(self._runtime, address, source, max_retries, budget, self._shared)
+        cuda = CudaCalls(self._runtime) if cuda_ipc else None
+        self._lenders = lenders = [each for each in (cuda, self._shared) if each]
+        settings = Settings(self._runtime, address, source, max_retries, budget, lenders, cuda_ipc)
         credentials = source.read()
         self._endpoints = [Endpoint(settings, credentials) for _ in range(connections)]
         self._endpoint = self._endpoints[0]
@@ -91,8 +96,8 @@ class BaseClient:
                 await endpoint.close()
             await self._owners.close()
         finally:
-            if self._shared:
-                self._shared.pool.close()
+            for lender in self._lenders:
+                lender.pool.close()
 
     async def _info(self, timeout: float | None) -> GetServerInfoResponse:
         return await self._endpoint.ask(
@@ -114,14 +119,15 @@ class BaseClient:
     async def _send(
         self, tensors: Mapping[str, Array], options: Mapping[str, Any], timeout: float | None
     ) -> tuple[Reply, int]:
-        request, deadline = _request.stateless(tensors, options), Deadline.after(timeout)
-        sent = None
-        if self._shared and request.transport == "auto":
-            try:
-                sent = await _attend.send_shared(self._shared, self._neighbour, request, deadline)
-            except NoRoomError as error:
-                warn_of_no_room(error)
-        return sent or await _attend.send(self._endpoints, request, deadline)
+        request = _request.stateless(tensors, options, cuda_ipc=self._endpoint.settings.cuda_ipc)
+        deadline = Deadline.after(timeout)
+        for lender in self._lenders:
+            if lender.applies_to(request):
+                try:
+                    return await _attend.send_lent(lender, self._neighbour, request, deadline)
+                except NoRoomError as error:
+                    lender.warn_of_no_room(error)
+        return await _attend.send(self._endpoints, request, deadline)
 
     def _block_request(
         self, q: Array, k: Array, v: Array, options: Mapping[str, Any]
@@ -144,10 +150,10 @@ class BaseClient:
         return outcomes if return_exceptions else _runtime.raise_first(outcomes)
 
 
-def _check_shared_memory(wanted: object, address: str) -> None:
+def _check_sharing(option: str, wanted: object, address: str) -> None:
     if not isinstance(wanted, bool):
-        raise invalid("shared_memory", repr(wanted), "True or False")
+        raise invalid(option, repr(wanted), "True or False")
     if wanted and not _address.is_local(address):
-        raise invalid("address", address, "a loopback address or unix:PATH, with shared_memory")
+        raise invalid("address", address, f"a loopback address or unix:PATH, with {option}")
     if wanted and not hasattr(os, "memfd_create"):
-        raise Error(grpc.StatusCode.UNIMPLEMENTED, "shared_memory: this Python has no memfd_create")
+        raise Error(grpc.StatusCode.UNIMPLEMENTED, f"{option}: needs Linux, and os.memfd_create")

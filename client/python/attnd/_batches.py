@@ -7,23 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
-
-from attnd import _attend, _framing, _reply, _retry, _shared_calls
+from attnd import _attend, _framing, _reply, _retry
 from attnd._deadline import Deadline
-from attnd._errors import CallError, Error, malformed_reply
+from attnd._errors import CallError, Error, malformed_reply, status_code
+from attnd._lender import Lender
 from attnd._link import Link
 from attnd._owners import Owner
 from attnd._registration import NoRoomError
 from attnd._reply import Reply
 from attnd._request import Request
 from attnd._result import Result
-from attnd._shared_calls import SharedCalls
 from attnd.v1.attention_pb2 import BatchResponse, BatchResult
 from attnd.v1.cache_pb2 import CacheAccess
 
 _MAX_BATCH_REQUESTS = 1024
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 @dataclass(eq=False)
@@ -44,13 +41,13 @@ class Parcel:
 
 async def deliver(owner: Owner, parcels: Sequence[Parcel], deadline: Deadline) -> None:
     """Gives each parcel its outcome."""
-    if shared := owner.endpoint.settings.shared:
-        large = [parcel for parcel in parcels if _shared_calls.pays_for(parcel.request)]
-        for batch in _cut(large, owner.message_bytes, in_regions=True):
+    for lender in owner.endpoint.settings.lenders:
+        own = [parcel for parcel in _waiting(parcels) if lender.pays_for(parcel.request)]
+        for batch in _cut(own, owner.message_bytes, in_regions=True):
             try:
-                await _Delivery(owner, batch, deadline).run(shared)
+                await _Delivery(owner, batch, deadline).run(lender)
             except NoRoomError as error:
-                _shared_calls.warn_of_no_room(error)
+                lender.warn_of_no_room(error)
     for batch in _cut(_waiting(parcels), owner.message_bytes, in_regions=False):
         await _Delivery(owner, batch, deadline).run(None)
 
@@ -90,23 +87,23 @@ class _Delivery:
         self._deadline = deadline
         self._refusals: dict[Parcel, CallError] = {}  # In the last attempt.
 
-    async def run(self, shared: SharedCalls | None) -> None:
+    async def run(self, lender: Lender | None) -> None:
         endpoint = self._owner.endpoint
         try:
-            await endpoint.call(functools.partial(self._attempt, shared), self._deadline)
+            await endpoint.call(functools.partial(self._attempt, lender), self._deadline)
         except Error as error:
             for parcel in _waiting(self._batch):
                 own = self._refusals.get(parcel)
                 parcel.outcome = endpoint.explain(own) if own else error
 
-    async def _attempt(self, shared: SharedCalls | None, link: Link) -> None:
+    async def _attempt(self, lender: Lender | None, link: Link) -> None:
         """Raises if some parcels are worth another attempt."""
         self._refusals.clear()
         if not (waiting := _waiting(self._batch)):
             return
         try:
-            if shared:
-                await self._send_shared(shared, link, waiting)
+            if lender:
+                await self._send_lent(lender, link, waiting)
             else:
                 await self._send(link, waiting)
         except CallError:
@@ -132,8 +129,8 @@ class _Delivery:
             else:
                 self._refuse(parcel, _call_error(result))
 
-    async def _send_shared(self, shared: SharedCalls, link: Link, parcels: list[Parcel]) -> None:
-        async with shared.lend(link, [each.request for each in parcels], self._deadline) as loan:
+    async def _send_lent(self, lender: Lender, link: Link, parcels: list[Parcel]) -> None:
+        async with lender.lend(link, [each.request for each in parcels], self._deadline) as loan:
             placed = list(zip(parcels, loan.placements, strict=True))
             messages = [placement.message(parcel.access) for parcel, placement in placed]
             results = await self._exchange(link, parcels, messages)
@@ -156,7 +153,7 @@ class _Delivery:
         return results
 
     def _refuse(self, parcel: Parcel, error: CallError) -> None:
-        if _retry.least_delay(error) is None:
+        if _retry.least_delay(error) is None and not error.reached_another_replica():
             parcel.outcome = Error(error.code, error.details)
         else:
             self._refusals[parcel] = error
@@ -164,4 +161,4 @@ class _Delivery:
 
 def _call_error(result: BatchResult) -> CallError:
     delay = result.retry_delay_ms / 1000 if result.retry_delay_ms > 0 else None
-    return CallError(_CODES.get(result.code, grpc.StatusCode.UNKNOWN), result.message, delay)
+    return CallError(status_code(result.code), result.message, delay)

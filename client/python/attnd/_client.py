@@ -32,6 +32,8 @@ class Client(BaseClient):
         connections: The most that one large attention() is spread over, by sequences and KV heads.
         shared_memory: Moves tensors through memory that is shared with a server on this host,
             which needs --region-socket. See also empty().
+        cuda_ipc: Lets a server on this host attend to PyTorch's CUDA tensors where they lie. It
+            needs --cuda-ipc. A call first waits for the current stream.
         max_retries: How often one call is sent again: when its server is unavailable, or is full
             and names a delay.
         retry_budget: The retries that all calls together may make in a row. Ten successes earn one
@@ -97,9 +99,8 @@ class Client(BaseClient):
             cu_seqlens_q: Makes the request ragged: q, k, v and the results drop their batch axis,
                 and sequence b owns q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]].
             cu_seqlens_k: The same for k and v.
-            transport: "unary", "stream" or "auto", which uses shared memory if the client has it,
-                and else streams unless request and reply each fit 4 MiB and the server's limit.
-                The result is the same to the bit.
+            transport: "unary", "stream" or "auto", which uses CUDA IPC or shared memory if the
+                client has it, and else goes by the size. The result is the same to the bit.
             priority: "low", "normal" or "high": how soon the server runs the request, once it is
                 admitted. None starves.
         """

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import grpc
@@ -15,15 +16,17 @@ from attnd import _address, _credentials, _reply, _retry
 from attnd._credentials import Credentials
 from attnd._deadline import Deadline
 from attnd._errors import CallError, Error, closed, no_backward
+from attnd._lender import Lender
 from attnd._link import Link
 from attnd._memory import Spare
 from attnd._reply import MessageT
 from attnd._request import Request
 from attnd._runtime import Runtime, T
-from attnd._shared_calls import SharedCalls
-from attnd.v1.attention_pb2 import FEATURE_BACKWARD, GetServerInfoResponse
+from attnd.v1.attention_pb2 import GetServerInfoResponse
 
 _DEFAULT_MESSAGE_BYTES = 4 << 20  # gRPC's default limit, which proxies keep too.
+_MOST_REDIALS = 64
+_REDIAL_SECONDS = 3.0
 
 
 class Limits(NamedTuple):
@@ -45,7 +48,8 @@ class Settings:
     source: _credentials.Source
     max_retries: int
     budget: _retry.Budget
-    shared: SharedCalls | None
+    lenders: Sequence[Lender]  # In the order in which they are tried.
+    cuda_ipc: bool
     spare: Spare = dataclasses.field(default_factory=Spare)
     was_reached: bool = False
     pid: int | None = None  # Of the process that first connected.
@@ -61,13 +65,18 @@ class Settings:
 
 
 class Endpoint:
-    """All replicas at the client's address, or the one replica at `pinned_to`."""
+    """All replicas at the client's address, or the one replica at `pinned_to`.
+
+    Attributes:
+        boot_id: Of the server that it must stay with, if any.
+    """
 
     def __init__(
         self, settings: Settings, credentials: Credentials, pinned_to: str | None = None
     ) -> None:
         self.settings = settings
         self.closed = False
+        self.boot_id: str | None = None
         self.passes_large_messages = True
         self._address = pinned_to or settings.address
         self._pinned = pinned_to is not None
@@ -110,13 +119,17 @@ class Endpoint:
         max_retries: int | None = None,
     ) -> tuple[T, int]:
         """Runs `attempt` until it succeeds or fails for good. Returns the number of retries too."""
-        settings, retries = self.settings, 0
+        settings, retries, searches = self.settings, 0, 0
         max_retries = settings.max_retries if max_retries is None else max_retries
         while True:
             link = self._current_link()
             try:
                 result = await attempt(link)
             except CallError as error:
+                if error.reached_another_replica() and searches < _MOST_REDIALS:
+                    searches += 1
+                    if await self.find_again(link, deadline):
+                        continue
                 if not self._pinned and error.retry_after is None:
                     self._info = None  # The server may have restarted with another limit.
                 refused = error.code == grpc.StatusCode.UNAUTHENTICATED
@@ -137,7 +150,7 @@ class Endpoint:
     async def limits(self, link: Link, request: Request, deadline: Deadline) -> Limits:
         """Call it within an attempt. Raises if the server can't do what `request` asks."""
         info = self._info
-        if info is None or _lacks(info, request):
+        if info is None or not request.is_served_by(info):
             try:
                 reply = await link.call("GetServerInfo", b"", deadline)
             except CallError as error:
@@ -145,10 +158,30 @@ class Endpoint:
                     raise
                 reply = b""
             self._info = info = _reply.parse(GetServerInfoResponse, reply)
-            if _lacks(info, request):
+            if not request.is_served_by(info):
                 raise no_backward()
         limits = limits_of(info)
         return limits if self.passes_large_messages else Limits(limits[0], limits[0])
+
+    async def find_again(self, astray: Link, deadline: Deadline) -> bool:
+        """Replaces a link that leads to another replica than `boot_id`'s. Returns whether it could.
+
+        A balancer may give a connection that is made again to any replica.
+        """
+        if self.boot_id is None:
+            return False
+        for _ in range(_MOST_REDIALS):
+            if self._link is not astray or not deadline.allows(0):
+                break
+            spare = self._open(astray.credentials)
+            try:
+                if await self.leads_home(spare, deadline):
+                    with self._lock:
+                        if self._link is astray:
+                            self._link, spare = spare, astray
+            finally:
+                await spare.channel.close()  # Calls that it cancels are retried.
+        return self._link not in (astray, None)
 
     def explain(self, error: CallError) -> Error:
         if self.closed:
@@ -159,6 +192,12 @@ class Endpoint:
         if code == grpc.StatusCode.UNAVAILABLE:
             message = f"no attnd is serving at {self._address}: {message}"
         return Error(code, message)
+
+    async def leads_home(self, link: Link, deadline: Deadline) -> bool:
+        with contextlib.suppress(CallError):
+            reply = await link.call("GetServerInfo", b"", deadline.capped(_REDIAL_SECONDS))
+            return _reply.parse(GetServerInfoResponse, reply).boot_id == self.boot_id
+        return False
 
     def _current_link(self) -> Link:
         self.settings.check_process()
@@ -195,7 +234,3 @@ class Endpoint:
                 return
             self._link = self._open(credentials)
         await failed.channel.close()  # Calls that it cancels are retried.
-
-
-def _lacks(info: GetServerInfoResponse, request: Request) -> bool:
-    return request.is_backward and bool(info.version) and FEATURE_BACKWARD not in info.features

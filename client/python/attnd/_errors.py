@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import grpc
 
 _PUSHBACK_TRAILER = "grpc-retry-pushback-ms"
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Error(Exception):
@@ -25,6 +26,10 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
+
+
+def status_code(number: int) -> grpc.StatusCode:
+    return _CODES.get(number, grpc.StatusCode.UNKNOWN)
 
 
 def invalid(field: str, got: object, expected: str) -> Error:
@@ -61,6 +66,10 @@ class CallError(Exception):
         delay_ms = next((str(value) for key, value in trailers if key == _PUSHBACK_TRAILER), "")
         # By gRPC's convention, a negative delay means "don't".
         return CallError(code, details or "", int(delay_ms) / 1000 if delay_ms.isdigit() else None)
+
+    def reached_another_replica(self) -> bool:
+        """Than the one that holds the call's cache."""
+        return self.code == grpc.StatusCode.NOT_FOUND and "on another replica" in self.details
 
     def could_not_connect(self) -> bool:
         """Whether gRPC reached no server at all. Only its wording tells."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 
@@ -10,7 +11,9 @@ import grpc
 
 from attnd._deadline import NEVER, Deadline
 from attnd._endpoint import Endpoint
-from attnd._errors import Error, closed
+from attnd._errors import CallError, Error, closed
+from attnd._link import Link
+from attnd._reply import parse
 from attnd.v1 import cache_pb2
 
 RELEASE_SECONDS = 5.0  # A server that takes longer is left to the lease.
@@ -110,11 +113,24 @@ class Leases:
         with contextlib.suppress(Error):
             for start in range(0, len(cache_ids), count):
                 request = cache_pb2.RenewCachesRequest(cache_ids=cache_ids[start : start + count])
-                kind = cache_pb2.RenewCachesResponse
-                reply = await self._endpoint.ask("RenewCaches", request, kind, deadline, 0)
+                attempt = functools.partial(self._ask_to_renew, request, deadline)
+                reply, _ = await self._endpoint.call(attempt, deadline, 0)
                 self.draining |= reply.draining
                 for cache_id in reply.lost_cache_ids:  # Their next use tells the user why.
                     self._forget(cache_id)
             return
         with self._lock:
             self._due = self._due.capped(_RETRY_SECONDS)
+
+    async def _ask_to_renew(
+        self, request: cache_pb2.RenewCachesRequest, deadline: Deadline, link: Link
+    ) -> cache_pb2.RenewCachesResponse:
+        message = await link.call("RenewCaches", request.SerializeToString(), deadline)
+        reply = parse(cache_pb2.RenewCachesResponse, message)
+        # Another replica says that they are lost, too.
+        is_astray = reply.lost_cache_ids and not await self._endpoint.leads_home(link, deadline)
+        if is_astray and (
+            await self._endpoint.find_again(link, deadline) or not deadline.allows(0)
+        ):
+            raise CallError(grpc.StatusCode.NOT_FOUND, "the caches live on another replica")
+        return reply

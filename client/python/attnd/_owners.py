@@ -9,7 +9,7 @@ import weakref
 
 import grpc
 
-from attnd import _address, _shared_calls
+from attnd import _address
 from attnd._batch_streams import BatchStreams
 from attnd._credentials import Credentials
 from attnd._deadline import Deadline
@@ -32,6 +32,7 @@ class Owner:
 
     def __init__(self, endpoint: Endpoint, info: GetServerInfoResponse) -> None:
         self.endpoint = endpoint
+        endpoint.boot_id = info.boot_id
         self.message_bytes = limits_of(info).message_bytes
         self.streams = BatchStreams()
         self.leases = Leases(endpoint, self.message_bytes, on_idle=self.streams.close_idle)
@@ -106,8 +107,8 @@ async def _search(
             request, kind = GetServerInfoRequest(), GetServerInfoResponse
             info = await endpoint.ask("GetServerInfo", request, kind, deadline, max_retries=0)
             if info.boot_id == cache.boot_id:
-                if settings.shared:
-                    _shared_calls.check_offer(info)
+                for lender in settings.lenders:
+                    lender.check_offer(info)
                 owner = Owner(endpoint, info)
         finally:
             if owner is None:
@@ -122,7 +123,7 @@ async def _search(
 
     own, advertised = settings.address, cache.owner_address
     is_news = advertised != own and _address.may_follow(own, advertised)
-    if settings.shared:  # At its pod's address, the server doesn't see that the caller is local.
+    if settings.lenders:  # At its pod's address, the server doesn't see that the caller is local.
         is_news = is_news and _address.is_local(advertised)
     if owner := (is_news and await probe(advertised)) or await ask(own, deadline):
         return owner

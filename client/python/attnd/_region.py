@@ -6,14 +6,16 @@ import bisect
 import collections
 import mmap
 import os
-import threading
 import time
 import weakref
 
 import numpy as np
 
+from attnd._deadline import Deadline
 from attnd._memory import Bytes, lend
-from attnd._registration import Key, Registration
+from attnd._registration import Registration
+from attnd._registry import Shareable
+from attnd.v1.region_pb2 import RegisterRegionRequest
 
 _ALIGNMENT = 256
 _since_fork = weakref.WeakSet["Region"]()  # Those that were made since the last one.
@@ -26,15 +28,13 @@ def aligned(size: int) -> int:
     return max(1, -(-size // _ALIGNMENT)) * _ALIGNMENT
 
 
-class Region:
-    """A sealed memfd, mapped for as long as this or any of its blocks is referenced.
-
-    Its pool's lock guards it.
-    """
+class Region(Shareable):
+    """A sealed memfd, mapped for as long as this or any of its blocks is referenced."""
 
     def __init__(self, size: int) -> None:
         import fcntl  # Not on every platform that the package runs on.
 
+        super().__init__()
         self.size = size
         self.file = os.memfd_create("attnd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self.file).atexit = False
@@ -43,12 +43,12 @@ class Region:
         # Whoever touches a page first is charged for it, and that must not be the server.
         self._memory = mmap.mmap(self.file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.address = np.frombuffer(self._memory, np.uint8).ctypes.data
-        self.registrations: dict[Key, Registration] = {}
-        self.registering = threading.Lock()  # So that callers who overlap register it once.
-        self.used_at = time.monotonic()
         self._free = [(0, size)]  # Starts and ends, in order.
         self._returned = collections.deque[tuple[int, int]]()  # By finalizers, on any thread.
         _since_fork.add(self)
+
+    def share(self, path: str, deadline: Deadline) -> Registration:
+        return Registration(path, RegisterRegionRequest(size_bytes=self.size), self.file, deadline)
 
     def take(self, size: int) -> Bytes | None:
         """The first free block that is large enough."""

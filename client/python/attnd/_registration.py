@@ -11,7 +11,7 @@ import weakref
 import grpc
 
 from attnd._deadline import Deadline
-from attnd._errors import CallError, Error
+from attnd._errors import CallError, Error, status_code
 from attnd._reply import parse
 from attnd.v1.region_pb2 import RegisterRegionRequest, RegisterRegionResponse
 
@@ -45,14 +45,16 @@ class Registration:
         held: What calls that were given up may still read or write, until is_gone().
     """
 
-    def __init__(self, path: str, file: int, size: int, deadline: Deadline) -> None:
+    def __init__(
+        self, path: str, request: RegisterRegionRequest, file: int | None, deadline: Deadline
+    ) -> None:
         self.users = 0
         self.held: list[object] = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.close = weakref.finalize(self, self._socket.close)
         _sockets.add(self._socket)
         try:
-            self.id = self._register(path, file, size, deadline)
+            self.id = self._register(path, request, file, deadline)
         except BaseException:
             self.close()
             raise
@@ -76,13 +78,18 @@ class Registration:
             poll.register(self._socket, select.POLLIN)
             poll.poll(1000 * (deadline.seconds_left() or 0))
 
-    def _register(self, path: str, file: int, size: int, deadline: Deadline) -> str:
-        request = RegisterRegionRequest(size_bytes=size).SerializeToString()
+    def _register(
+        self, path: str, request: RegisterRegionRequest, file: int | None, deadline: Deadline
+    ) -> str:
+        option = "cuda_ipc" if file is None else "shared_memory"
         where = f"the server's region socket, {path},"
         try:
             self._socket.settimeout(deadline.capped(_REGISTER_SECONDS).seconds_left() or 1e-6)
             self._socket.connect(path)
-            socket.send_fds(self._socket, [request], [file])
+            if file is None:
+                self._socket.send(request.SerializeToString())
+            else:
+                socket.send_fds(self._socket, [request.SerializeToString()], [file])
             packet = self._socket.recv(_MAX_PACKET_BYTES)
             self._socket.setblocking(False)
         except TimeoutError:
@@ -91,13 +98,20 @@ class Registration:
             raise CallError(_Code.UNAVAILABLE, f"{where} failed: {error.strerror}") from None
         except OSError as error:
             message = (
-                f"shared_memory: {where} cannot be opened: {error.strerror or error}; this process "
+                f"{option}: {where} cannot be opened: {error.strerror or error}; this process "
                 "must see it at that path, and be of the server's user or group"
             )
             raise Error(_Code.FAILED_PRECONDITION, message) from None
         if not packet:
             raise CallError(_Code.UNAVAILABLE, f"{where} was closed")
         response = parse(RegisterRegionResponse, packet)
-        if response.code != 0:
-            raise NoRoomError(response.message)
-        return response.region_id
+        code = status_code(response.code)
+        if code == _Code.OK:
+            return response.region_id
+        if code == _Code.UNAVAILABLE and file is None:
+            raise CallError(code, response.message)
+        if (
+            code != _Code.RESOURCE_EXHAUSTED and file is None
+        ):  # Such as another GPU: no passing lack.
+            raise Error(code, f"{option}: the server cannot take the memory: {response.message}")
+        raise NoRoomError(response.message)

@@ -91,7 +91,8 @@ class RemoteCache:
         tensors = _spec.check_step(self.spec, q, k, v)
         q_len, heads = (0, self.spec.kv_heads) if q is None else q.shape[1:3]
         out_shape = (1, q_len, heads, self.spec.value_dim)
-        request = Request(tensors, out_shape, {"causal": True, **options})
+        cuda_ipc = self.owner.endpoint.settings.cuda_ipc
+        request = Request(tensors, out_shape, {"causal": True, **options}, cuda_ipc=cuda_ipc)
         position = _options.integer("position", options.get("position"))
         return _steps.Step(self, layer, position, 0 if k is None else k.shape[1], request)
 

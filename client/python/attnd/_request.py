@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from attnd import _framing, _memory, _options, _roles, _tensors
+from attnd import _cuda_tensors, _framing, _memory, _options, _roles, _tensors
 from attnd._errors import invalid
 from attnd._tensors import Array, HostTensor, Spec
 from attnd.v1 import attention_pb2, cache_pb2, options_pb2, tensor_pb2
@@ -51,7 +51,9 @@ def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> N
         raise invalid(f"{name}.shape", list(shape), expected)
 
 
-def stateless(tensors: Mapping[str, Array], options: Mapping[str, Any]) -> Request:
+def stateless(
+    tensors: Mapping[str, Array], options: Mapping[str, Any], *, cuda_ipc: bool = False
+) -> Request:
     """`tensors` holds q, k and v, and for a backward request dout, out and lse."""
     is_backward = "dout" in tensors
     _options.check_names(options, _options.BackwardOptions if is_backward else _options.Options)
@@ -62,7 +64,7 @@ def stateless(tensors: Mapping[str, Array], options: Mapping[str, Any]) -> Reque
         expected = out_shape[:-1] if name == "lse" else out_shape
         if (shape := _tensors.shape_of(name, tensors[name])) != expected:
             raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(expected)}")
-    request = Request(tensors, out_shape, options)
+    request = Request(tensors, out_shape, options, cuda_ipc=cuda_ipc)
     request.check_bias_and_mask(kv_len=k[-3])
     return request
 
@@ -73,12 +75,19 @@ class Request:
     `tensors` holds q, k and v first, or those that a step has. They must have passed check_rank().
 
     Attributes:
+        values: The inputs, as the caller gave them.
         specs: Of the inputs.
         outputs: out and lse, or the gradients.
+        stream: For a request that goes by CUDA IPC, the caller's.
     """
 
     def __init__(
-        self, tensors: Mapping[str, Array], out_shape: tuple[int, ...], options: Mapping[str, Any]
+        self,
+        tensors: Mapping[str, Array],
+        out_shape: tuple[int, ...],
+        options: Mapping[str, Any],
+        *,
+        cuda_ipc: bool,
     ) -> None:
         self.transport = options.get("transport", "auto")
         if self.transport not in ("auto", "unary", "stream"):
@@ -103,17 +112,38 @@ class Request:
         if self.transport == "unary" and self.request_bytes >= 2**31:
             inputs = self.request_bytes - self.header_bytes
             raise invalid("transport", f"'unary' for {inputs} bytes", "'stream' from 2 GiB up")
-        self.inputs = {
-            name: _tensors.from_caller(value, self.specs[name].dtype)
-            for name, value in self.values.items()
-        }
+        in_place = cuda_ipc and self.transport == "auto"
+        self.stream = _cuda_tensors.stream_of(self.like) if in_place else None
+        self._inputs = self._on_host() if self.stream is None else None
+
+    @property
+    def inputs(self) -> dict[str, HostTensor]:
+        """In host memory."""
+        if self._inputs is None:
+            with _cuda_tensors.on(self.stream):
+                self._inputs = self._on_host()
+        return self._inputs
+
+    def renew(self) -> None:
+        """Before a step runs, which may be long after it was made, and on another stream."""
+        if self.stream is not None:
+            self.stream = _cuda_tensors.stream_of(self.like)
+            self._inputs = None
+
+    def is_served_by(self, info: attention_pb2.GetServerInfoResponse) -> bool:
+        """Or may be: an empty `info` stands for one that a proxy withholds."""
+        return (
+            not self.is_backward
+            or not info.version
+            or attention_pb2.FEATURE_BACKWARD in info.features
+        )
 
     def with_inputs(
         self, inputs: dict[str, HostTensor], options: options_pb2.AttentionOptions
     ) -> Request:
         """A part of this stateless request."""
         part = copy.copy(self)
-        part.inputs, part.options = inputs, options
+        part._inputs, part.options = inputs, options
         part.specs = {name: Spec(x.dtype, x.bits.shape) for name, x in inputs.items()}
         part._out_shape = (*part.specs["q"].shape[:-1], self._out_shape[-1])
         part._measure()
@@ -155,6 +185,10 @@ class Request:
             tensor.dtype = spec.dtype
             tensor.shape.extend(spec.shape)
         return header
+
+    def _on_host(self) -> dict[str, HostTensor]:
+        values = self.values.items()
+        return {name: _tensors.from_caller(x, self.specs[name].dtype) for name, x in values}
 
     def _without_tensors(self, access: cache_pb2.CacheAccess | None) -> attention_pb2.AttendRequest:
         message = attention_pb2.AttendRequest(

@@ -1,84 +1,76 @@
-"""Calls whose tensors lie in shared regions."""
+"""Calls whose tensors lie in regions of host memory."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import warnings
-import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd import _reply, _tensors
+from attnd import _tensors
 from attnd._deadline import Deadline
-from attnd._errors import CallError, Error, invalid
-from attnd._link import Link
+from attnd._errors import Error, closed, invalid
+from attnd._lender import Lender, Placement
 from attnd._memory import Bytes
-from attnd._placement import Placement
-from attnd._region import Region
 from attnd._region_pool import RegionPool
-from attnd._registration import NoRoomError, Registration
+from attnd._registration import NoRoomError
 from attnd._request import Request
 from attnd._runtime import Runtime
+from attnd._tensors import HostTensor
 from attnd.v1.attention_pb2 import FEATURE_SHARED_REGIONS, GetServerInfoResponse
 
-_Code = grpc.StatusCode
 _LEAST_BYTES = 256 << 10  # In and out. Fewer travel sooner inside the message.
+_LEAST_KEPT_BYTES = 1 << 20  # Smaller outputs are copied, so that they don't keep a region.
 _COPY_BYTES = 8 << 20  # The least that is worth a thread.
 _COPY_THREADS = 4
-# Only the server gives these, and only once it has let go of the regions.
-_ANSWERS = (_Code.INVALID_ARGUMENT, _Code.NOT_FOUND, _Code.UNAUTHENTICATED)
 
 
-def pays_for(request: Request) -> bool:
-    return request.transport == "auto" and request.wire_bytes >= _LEAST_BYTES
+class _HostPlacement(Placement):
+    """Give assign() a block for each tensor that is `wanting`."""
+
+    def __init__(self, request: Request, pool: RegionPool) -> None:
+        super().__init__(request)
+        self._pool = pool
+        self.wanting = dict(request.outputs)
+        for name, tensor in request.inputs.items():
+            if tensor.bits.size and (place := pool.locate(tensor.bits)):
+                self.tensors[name], self.places[name] = tensor, place
+            else:
+                self.wanting[name] = request.specs[name]
+
+    def assign(self, blocks: Iterator[Bytes]) -> None:
+        for (name, spec), block in zip(self.wanting.items(), blocks, strict=False):
+            if (place := self._pool.locate(block)) is None:
+                raise closed()
+            self.tensors[name], self.places[name] = HostTensor.within(block, *spec), place
+
+    def _hand_over(self, outputs: dict[str, HostTensor]) -> dict[str, HostTensor]:
+        if max(x.bits.nbytes for x in outputs.values()) >= _LEAST_KEPT_BYTES:
+            return outputs
+        return {name: HostTensor(x.dtype, x.bits.copy()) for name, x in outputs.items()}
 
 
-def check_offer(info: GetServerInfoResponse) -> None:
-    if FEATURE_SHARED_REGIONS not in info.features:
-        raise Error(
-            _Code.UNIMPLEMENTED,
-            "shared_memory: the server offers this client no shared regions: start it with "
-            "--region-socket, and call it over loopback or a Unix socket",
-        )
+class SharedCalls(Lender):
+    _FEATURE = FEATURE_SHARED_REGIONS
+    _NO_FEATURE = (
+        "shared_memory: the server offers this client no shared regions: start it with "
+        "--region-socket, and call it over loopback or a Unix socket"
+    )
+    _MEMORY = "shared memory"
 
-
-def warn_of_no_room(error: NoRoomError) -> None:
-    cause = str(error).partition(":")[0]  # Without its figures, so that it is shown once.
-    message = f"attnd: no room in shared memory ({cause}), so a call goes over the wire"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-class Loan:
-    """The memory of one attempt at a call.
-
-    Attributes:
-        placements: One for each request.
-        is_stale: Whether the server has said that it doesn't know a region.
-    """
-
-    def __init__(self, placements: list[Placement]) -> None:
-        self.placements = placements
-        self.is_stale = False
-
-    def judge(self, error: CallError) -> CallError:
-        """Makes an unknown region, as after a restart, worth another attempt."""
-        if error.code != _Code.NOT_FOUND or not error.details.partition(":")[0].endswith("region"):
-            return error
-        self.is_stale = True
-        return CallError(_Code.UNAVAILABLE, error.details)
-
-
-class SharedCalls:
     def __init__(self, runtime: Runtime) -> None:
-        self.pool = RegionPool()
-        self._runtime = runtime
-        self._offers = weakref.WeakKeyDictionary[Link, GetServerInfoResponse]()
+        super().__init__(runtime)
+        self.pool: RegionPool = RegionPool()
+
+    def applies_to(self, request: Request) -> bool:
+        return bool(request.transport == "auto")
+
+    def pays_for(self, request: Request) -> bool:
+        return self.applies_to(request) and request.wire_bytes >= _LEAST_BYTES
 
     def empty(self, shape: object, dtype: object) -> Any:
         wire_dtype, axes = _tensors.any_dtype(dtype), _axes(shape)
@@ -89,43 +81,19 @@ class SharedCalls:
             block = self.pool.grow([size])[0] if block is None else block
         except (OSError, OverflowError) as error:
             message = f"shared_memory: cannot allocate {size} bytes: {error}"
-            raise Error(_Code.RESOURCE_EXHAUSTED, message) from None
-        return _tensors.of_kind(_tensors.HostTensor.within(block, wire_dtype, axes), dtype)
+            raise Error(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from None
+        return _tensors.of_kind(HostTensor.within(block, wire_dtype, axes), dtype)
 
-    async def offer(self, link: Link, deadline: Deadline) -> GetServerInfoResponse:
-        if (info := self._offers.get(link)) is None:
-            reply = await link.call("GetServerInfo", b"", deadline)
-            check_offer(info := _reply.parse(GetServerInfoResponse, reply))
-            self._offers[link] = info
-        return info
-
-    @contextlib.asynccontextmanager
-    async def lend(
-        self, link: Link, requests: Sequence[Request], deadline: Deadline
-    ) -> AsyncIterator[Loan]:
-        """For one attempt. Raises NoRoomError before anything is sent."""
+    async def _place(
+        self, requests: Sequence[Request], offer: GetServerInfoResponse
+    ) -> Sequence[Placement]:
         self.pool.tidy()
-        loan = Loan([Placement(request, self.pool) for request in requests])
-        sizes = [size for placement in loan.placements for size in placement.sizes()]
-        blocks = iter(await self._allocate(sizes, await self.offer(link, deadline)))
-        for placement in loan.placements:
+        placements = [_HostPlacement(request, self.pool) for request in requests]
+        sizes = [spec.nbytes for each in placements for spec in each.wanting.values()]
+        blocks = iter(await self._allocate(sizes, offer))
+        for placement in placements:
             placement.assign(blocks)
-        borrowed: dict[Region, Registration] = {}
-        may_be_in_use = False
-        try:
-            await self._borrow(link, loan, borrowed, deadline)
-            await self._copy([pair for each in loan.placements for pair in each.copies()])
-            for placement in loan.placements:
-                placement.registrations = borrowed
-            may_be_in_use = True
-            yield loan
-            may_be_in_use = False
-        except CallError as error:
-            may_be_in_use &= error.code not in _ANSWERS and error.retry_after is None
-            raise loan.judge(error) from None
-        finally:
-            arrays = [each.arrays() for each in loan.placements]
-            self.pool.give_back(borrowed, arrays if may_be_in_use or loan.is_stale else None)
+        return placements
 
     async def _allocate(self, sizes: list[int], offer: GetServerInfoResponse) -> list[Bytes]:
         limit = offer.limits.max_region_bytes
@@ -140,23 +108,14 @@ class SharedCalls:
                 raise NoRoomError(error.strerror) from None
         return [new.pop(0) if block is None else block for block in found]
 
-    async def _borrow(
-        self, link: Link, loan: Loan, into: dict[Region, Registration], deadline: Deadline
-    ) -> None:
-        regions = {region for placement in loan.placements for region in placement.regions()}
-        for region in regions:
-            key = (await self.offer(link, deadline)).region_socket, link.credentials.token
-            if (registration := self.pool.borrow(region, key)) is None:
-                self._offers.pop(link, None)  # The server may have restarted with other flags.
-                key = (await self.offer(link, deadline)).region_socket, link.credentials.token
-                register = functools.partial(self.pool.register, region, key, deadline, regions)
-                await self._runtime.compute(register)
-                if (registration := self.pool.borrow(region, key)) is None:
-                    raise NoRoomError("other calls took the room")
-            into[region] = registration
-
-    async def _copy(self, pairs: list[tuple[NDArray[Any], NDArray[Any]]]) -> None:
-        """From the first of each pair to the second. NumPy lets go of the GIL meanwhile."""
+    async def _fill(self, placements: Sequence[Placement], deadline: Deadline) -> None:
+        """Copies each input that lies elsewhere. NumPy lets go of the GIL meanwhile."""
+        pairs = [
+            (source.bits, each.tensors[name].bits)
+            for each in placements
+            for name, source in each.request.inputs.items()
+            if source is not each.tensors[name]
+        ]
         threads = min(_COPY_THREADS, sum(source.nbytes for source, _ in pairs) // _COPY_BYTES)
         if threads == 0:
             _copy_share(pairs, 0, 1)

@@ -44,6 +44,7 @@ class Step(Generic[ArrayT]):
 
     def _pack(self) -> Parcel:
         self._cache.check_usable()
+        self._request.renew()
         ledger = self._cache.ledger
         if self._tokens:
             access = ledger.for_appending(self._layer, self._position, self._request)

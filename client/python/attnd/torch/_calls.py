@@ -33,18 +33,19 @@ def check_tensors(**tensors: object) -> None:
             raise invalid(name, type(tensor).__name__, "a PyTorch tensor")
 
 
-def refuse_gradients(**tensors: object) -> None:
+def refuse_gradients(reason: str = "attnd takes it as a constant", /, **tensors: object) -> None:
     """A result cut off from its inputs would train a model wrongly, and without a sign."""
+    refuse_tangents(**tensors)
     for name, tensor in tensors.items():
-        if isinstance(tensor, torch.Tensor) and (
-            (tensor.requires_grad and torch.is_grad_enabled())
-            or forward_ad.unpack_dual(tensor).tangent is not None
-        ):
-            raise unsupported(
-                name,
-                "a tensor that needs a gradient",
-                "a call under torch.no_grad() or torch.inference_mode(): attnd computes none",
-            )
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled():
+            expected = f"a detached one, or a call under torch.no_grad(): {reason}"
+            raise unsupported(name, "a tensor that needs a gradient", expected)
+
+
+def refuse_tangents(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise unsupported(name, "a dual tensor", "a plain one: attnd has no forward-mode AD")
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:

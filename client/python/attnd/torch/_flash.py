@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attnd._errors import invalid
-from attnd.torch import _calls
+from attnd.torch import _autograd, _calls
 from attnd.torch._default_client import get_client
 
 
@@ -24,18 +24,20 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """As FlashAttention's, but without dropout or gradients. Failures raise attnd.Error.
+    """As FlashAttention's, but without dropout. Failures raise attnd.Error.
 
     The tensors are [batch, length, heads, d], and the last query stands at the last key. The result
-    is always deterministic.
+    is always deterministic, and with `deterministic` so are the gradients.
 
     Returns:
         out, or with return_attn_probs (out, lse, None), where lse is [batch, heads, q_len].
     """
     _check(q, k, v, dropout_p, alibi_slopes)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    result = get_client().attention(q, k, v, **options)
-    return _returned(result.out, result.lse, return_attn_probs)
+    out, lse = _autograd.attention(
+        get_client(), q, k, v, deterministic=bool(deterministic), **options
+    )
+    return _returned(out, lse, return_attn_probs)
 
 
 @_calls.uncompiled
@@ -73,15 +75,16 @@ def flash_attn_varlen_func(
     for name, tensor in dict(q=q, k=k, v=v).items():
         if tensor.ndim != 3:
             raise invalid(f"{name}.shape", list(tensor.shape), "rank 3: [tokens, heads, d]")
-    result = get_client().attention(
+    out, lse = _autograd.attention(
+        get_client(),
         q[: q_ends[-1]],
         k[: k_ends[-1]],
         v[: k_ends[-1]],
+        deterministic=bool(deterministic),
         cu_seqlens_q=q_ends,
         cu_seqlens_k=k_ends,
         **_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )
-    out, lse = result.out, result.lse
     if spare := len(q) - len(out):
         out = torch.nn.functional.pad(out, (0, 0, 0, 0, 0, spare))
         lse = torch.nn.functional.pad(lse, (0, 0, 0, spare), value=-torch.inf)
@@ -91,7 +94,8 @@ def flash_attn_varlen_func(
 def _check(q: object, k: object, v: object, dropout_p: float, alibi_slopes: object) -> None:
     _calls.check_tensors(q=q, k=k, v=v)
     _calls.refuse_dropout("dropout_p", dropout_p)
-    _calls.refuse_gradients(q=q, k=k, v=v, alibi_slopes=alibi_slopes)
+    _calls.refuse_tangents(q=q, k=k, v=v)
+    _calls.refuse_gradients(alibi_slopes=alibi_slopes)
 
 
 def _options(

@@ -9,7 +9,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from attnd._errors import invalid
 from attnd._tensors import unbroadcast
-from attnd.torch import _calls
+from attnd.torch import _autograd, _calls
 from attnd.torch._default_client import get_client
 from attnd.torch._masks import mask_options
 
@@ -25,14 +25,14 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """As PyTorch's, but without dropout, gradients or float64. Failures raise attnd.Error.
+    """As PyTorch's, but without dropout or float64. Failures raise attnd.Error.
 
     Args:
         query: [..., heads, q_len, d]. The leading axes of query, key and value broadcast.
         key: [..., kv_heads, kv_len, d].
         value: [..., kv_heads, kv_len, dv].
         attn_mask: Boolean with true for visible, additive, or a CausalBias. A query that sees no
-            key gets zeros.
+            key gets zeros. It is a constant, and may not need a gradient.
         dropout_p: Must be 0.
         is_causal: Query i sees the keys up to i, whatever the lengths.
         scale: Defaults to 1 / sqrt(d).
@@ -43,7 +43,8 @@ def scaled_dot_product_attention(
     """
     _calls.check_tensors(query=query, key=key, value=value)
     _calls.refuse_dropout("dropout_p", dropout_p)
-    _calls.refuse_gradients(query=query, key=key, value=value, attn_mask=attn_mask)
+    _calls.refuse_tangents(query=query, key=key, value=value)
+    _calls.refuse_gradients(attn_mask=attn_mask)
     q, k, v = map(_calls.autocast, (query, key, value))
     if q.is_nested or k.is_nested or v.is_nested:
         return _attend_jagged(q, k, v, attn_mask, is_causal, scale, enable_gqa)
@@ -52,21 +53,22 @@ def scaled_dot_product_attention(
     scores = (*leading, q.shape[-2], k.shape[-2])
     options = _masking(attn_mask, is_causal, scores, q.dtype)
     shape = (*scores[:-1], v.shape[-1])
-    if 0 in shape:
-        return q.new_empty(shape)
+    if 0 in shape:  # The inputs still get their gradients, of 0.
+        return sum((x[..., :0].sum().to(q) for x in (q, k, v)), q.new_empty(shape))
     if q.shape[-1] == 0:  # Every product is 0, as it is with one column of zeros.
-        q, k = (x.new_zeros(*x.shape[:-1], 1) for x in (q, k))
+        q, k = (torch.nn.functional.pad(x, (0, 1)) for x in (q, k))
 
     batch, heads = leading[:-1], math.prod(leading[-1:])
     kv_heads = math.lcm(_heads(k), _heads(v))
-    result = get_client().attention(
+    out, _ = _autograd.attention(
+        get_client(),
         _tokens_first(q, batch, heads),
         _tokens_first(k, batch, kv_heads),
         _tokens_first(v, batch, kv_heads),
         scale=scale,
         **options,
     )
-    out = result.out.transpose(1, 2).reshape(shape)
+    out = out.transpose(1, 2).reshape(shape)
     return out.contiguous() if q.is_contiguous() else out  # PyTorch follows query's layout too.
 
 
@@ -154,7 +156,8 @@ def _attend_jagged(
     (q_rows, q_ends), (k_rows, k_ends), (v_rows, v_ends) = map(_pack, (q, k, v))
     if k_ends != v_ends:
         raise invalid("value", f"offsets {v_ends}", f"key's {k_ends}")
-    result = get_client().attention(
+    out, _ = _autograd.attention(
+        get_client(),
         q_rows,
         k_rows,
         v_rows,
@@ -166,7 +169,7 @@ def _attend_jagged(
     )
     # With query's own offsets, PyTorch knows that the two have the same lengths.
     offsets = q.offsets() if q.lengths() is None else q.offsets().new_tensor(q_ends)
-    return torch.nested.nested_tensor_from_jagged(result.out, offsets).transpose(1, 2)
+    return torch.nested.nested_tensor_from_jagged(out, offsets).transpose(1, 2)
 
 
 def _pack(nested: torch.Tensor) -> tuple[torch.Tensor, list[int]]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from attnd import Client
-from attnd.torch import _calls, get_client
+from attnd.torch import _autograd, _calls, get_client
 from attnd.torch._masks import mask_options
 from attnd.transformers import _scoring
-from attnd.transformers._layer import Resident
+from attnd.transformers._layer import NO_GRADIENTS, Resident
 from attnd.transformers._scoring import Scoring
 
 # Models hand down whatever forward() was given. These don't bear on attention, or are already in
@@ -19,7 +19,6 @@ from attnd.transformers._scoring import Scoring
 _IRRELEVANT = frozenset(
     {
         "cache_position",
-        "deterministic",
         "labels",
         "logits_to_keep",
         "max_length_k",
@@ -58,6 +57,7 @@ def attend(
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     output_attentions: bool | None = None,
+    deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """From [batch, heads, length, d] to [batch, length, heads, dv], and no weights.
@@ -68,14 +68,8 @@ def attend(
     if output_attentions:
         raise _calls.unsupported("output_attentions", True, "False: attnd never forms the weights")
     _refuse_unknown(module, others, ignored)
-    _calls.refuse_gradients(
-        query=query,
-        key=key,
-        value=value,
-        attention_mask=attention_mask,
-        s_aux=s_aux,
-        position_bias=position_bias,
-    )
+    _calls.refuse_tangents(query=query, key=key, value=value, s_aux=s_aux)
+    _calls.refuse_gradients(attention_mask=attention_mask, position_bias=position_bias)
 
     scores = (*query.shape[:3], key.shape[2])
     if attention_mask is None:
@@ -92,12 +86,14 @@ def attend(
     if isinstance(key, Resident) and isinstance(value, Resident):
         if packing:
             raise _calls.unsupported("the batch", "packed sequences", "one a row with a Cache")
+        _calls.refuse_gradients(NO_GRADIENTS, query=query, s_aux=s_aux)
         return key.layer.attend(client, q, key, value, scoring), None
     k, v = (_calls.autocast(x).transpose(1, 2) for x in (key, value))
     client = client or get_client()
+    scoring.options["deterministic"] = deterministic is None or bool(deterministic)
     if packing:
         options = scoring.options | scoring.band.options() | packing
-        out = client.attention(*(x.flatten(0, 1) for x in (q, k, v)), **options).out
+        out, _ = _autograd.attention(client, *(x.flatten(0, 1) for x in (q, k, v)), **options)
         return out.unflatten(0, q.shape[:2]), None
     return _attend_padded(client, q, k, v, scoring), None
 
@@ -144,4 +140,4 @@ def _attend_padded(
             options["mask"] = keys[:, None, None]
     if scoring.bias is not None:
         options["bias"] = scoring.bias
-    return client.attention(q, k, v, **scoring.options, **options).out
+    return _autograd.attention(client, q, k, v, **scoring.options, **options)[0]

@@ -20,6 +20,8 @@ from attnd.transformers._rows import Rows
 from attnd.transformers._scoring import Scoring
 from attnd.transformers._stand_in import StandIn
 
+NO_GRADIENTS = "none flows through attnd.transformers.Cache"
+
 
 class Resident(StandIn):
     """A layer's whole K or V, of [batch, kv_heads, length, d]."""
@@ -53,7 +55,7 @@ class Layer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Resident, Resident]:
-        _calls.refuse_gradients(key=key_states, value=value_states)
+        _calls.refuse_gradients(NO_GRADIENTS, key=key_states, value=value_states)
         length, first = self.get_seq_length(), self._rows.lengths[0]
         behind = self._index > 0 and length + key_states.shape[2] != first
         if not self._undoes and (behind or self._rows.mid_step):
