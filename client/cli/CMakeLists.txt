@@ -31,6 +31,7 @@ add_library(
   format.cc
   lab/lab.cc
   lab/row.cc
+  load/backward.cc
   load/decode.cc
   load/goals.cc
   load/histogram.cc

@@ -33,29 +33,14 @@ ProblemSpec RandomSpec(const RandomShape& shape, DType dtype, const AttentionOpt
       .options = options};
 }
 
-absl::StatusOr<client::Tensor> Draw(const TensorSpec& spec, const char* name,
-                                    std::mt19937_64& random) {
-  ATTND_ASSIGN_OR_RETURN(client::Tensor tensor, client::Tensor::Allocate(spec, name));
-  std::normal_distribution<float> normal;
-  std::array<float, 1024> block{};
-  const size_t element_bytes = SizeOf(spec.dtype);
-  for (std::span<std::byte> rest = tensor.mutable_data(); !rest.empty();) {
-    const std::span values(block.data(), std::min(block.size(), rest.size() / element_bytes));
-    for (float& value : values) value = normal(random);
-    FromFloat(spec.dtype, values, rest.data());
-    rest = rest.subspan(values.size() * element_bytes);
-  }
-  return tensor;
-}
-
 absl::Status AddRandom(const RandomShape& shape, const InputOptions& options, Tensors& tensors) {
   const ProblemSpec spec =
       RandomSpec(shape, options.dtype.value_or(DType::kBFloat16), options.attention);
   ATTND_RETURN_IF_ERROR(Problem::Create(spec).status());  // Before anything is allocated.
   std::mt19937_64 random(shape.seed);
-  ATTND_ASSIGN_OR_RETURN(tensors["q"], Draw(spec.q, "q", random));
-  ATTND_ASSIGN_OR_RETURN(tensors["k"], Draw(spec.k, "k", random));
-  ATTND_ASSIGN_OR_RETURN(tensors["v"], Draw(spec.v, "v", random));
+  ATTND_ASSIGN_OR_RETURN(tensors["q"], DrawTensor(spec.q, "q", random));
+  ATTND_ASSIGN_OR_RETURN(tensors["k"], DrawTensor(spec.k, "k", random));
+  ATTND_ASSIGN_OR_RETURN(tensors["v"], DrawTensor(spec.v, "v", random));
   return absl::OkStatus();
 }
 
@@ -125,6 +110,21 @@ bool IsValidWithHeadsFirst(const client::Request& request) {
 }
 
 }  // namespace
+
+absl::StatusOr<client::Tensor> DrawTensor(const TensorSpec& spec, const char* name,
+                                          std::mt19937_64& random) {
+  ATTND_ASSIGN_OR_RETURN(client::Tensor tensor, client::Tensor::Allocate(spec, name));
+  std::normal_distribution<float> normal;
+  std::array<float, 1024> block{};
+  const size_t element_bytes = SizeOf(spec.dtype);
+  for (std::span<std::byte> rest = tensor.mutable_data(); !rest.empty();) {
+    const std::span values(block.data(), std::min(block.size(), rest.size() / element_bytes));
+    for (float& value : values) value = normal(random);
+    FromFloat(spec.dtype, values, rest.data());
+    rest = rest.subspan(values.size() * element_bytes);
+  }
+  return tensor;
+}
 
 absl::StatusOr<Inputs> Inputs::Create(const InputOptions& options) {
   Tensors tensors;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <random>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -35,6 +36,10 @@ struct InputOptions {
   std::optional<DType> dtype;
   AttentionOptions attention;
 };
+
+// Standard normal. `name` goes into an error's message.
+absl::StatusOr<client::Tensor> DrawTensor(const TensorSpec& spec, const char* name,
+                                          std::mt19937_64& random);
 
 class Inputs {
  public:

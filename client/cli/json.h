@@ -27,7 +27,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stats, request_id, device, kernel, batch_size
 
 namespace attnd::cli {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Verification, checked, wrong, worst_share, failure)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Verification, checked, wrong, too_large, worst_share, failure)
 
 using Json = nlohmann::json;
 

@@ -1,4 +1,6 @@
 // attnctl: its commands, and the exit code for each outcome.
+#include <malloc.h>
+
 #include <CLI/CLI.hpp>
 #include <iostream>
 #include <utility>
@@ -160,6 +162,11 @@ int Main(int argc, char** argv) {
 int main(int argc, char** argv) {
   // Debian's abseil checks the order of every lock, gRPC's too, which would slow a load down.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#ifdef __GLIBC__
+  // Or gRPC's buffers go back to the system after each message, and are faulted in again.
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+#endif
   try {
     return attnd::cli::Main(argc, argv);
   } catch (const std::exception& error) {  // Out of memory, or of threads.

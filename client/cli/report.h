@@ -34,6 +34,7 @@ std::string ToSvg(const LabReport& report);
 
 inline const char* Name(client::Transport used) {
   if (used == client::Transport::kSharedMemory) return "shared memory";
+  if (used == client::Transport::kCudaIpc) return "CUDA IPC";
   return used == client::Transport::kStream ? "stream" : "unary";
 }
 

@@ -3,23 +3,73 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "attnd/kernels/backward_reference.h"
 #include "attnd/kernels/reference.h"
 #include "client/cli/format.h"
 
 namespace attnd::cli {
+namespace {
+
+constexpr AccuracyOptions kQuickCheck = {.max_flops = 3e8};  // A fraction of a second.
+// The reference for gradients can't check less than a sequence's KV head.
+constexpr double kMostFlopsOfAKvHead = 1e10;
+
+double ShareOf(double error, double bound) { return error == 0 ? 0 : error / bound; }
+
+float* FloatsOf(client::Tensor& tensor) {
+  return reinterpret_cast<float*>(tensor.mutable_data().data());
+}
+
+Buffers InputsOf(const client::Request& request) {
+  return {.q = request.q.data.data(), .k = request.k.data.data(), .v = request.v.data.data()};
+}
+
+// Of the longest sequences, for the five matrix products.
+double FlopsOfAKvHead(const ProblemSpec& spec) {
+  const auto longest = [](const TensorSpec& tensor, const std::vector<int64_t>& cu_seqlens) {
+    int64_t length = cu_seqlens.empty() ? tensor.shape[1] : 0;
+    for (size_t i = 1; i < cu_seqlens.size(); ++i) {
+      length = std::max(length, cu_seqlens[i] - cu_seqlens[i - 1]);
+    }
+    return static_cast<double>(length);
+  };
+  const int64_t group = spec.q.shape.end()[-2] / spec.k.shape.end()[-2];
+  return longest(spec.q, spec.options.cu_seqlens_q) * longest(spec.k, spec.options.cu_seqlens_k) *
+         static_cast<double>(group * (6 * spec.q.shape.back() + 4 * spec.v.shape.back()));
+}
+
+}  // namespace
 
 void Verification::Check(const client::Request& request, client::Result& result) {
+  Buffers buffers = InputsOf(request);
+  buffers.out = result.out.mutable_data().data();
+  buffers.lse = FloatsOf(result.lse);
   const AccuracyReport report =
-      CheckAccuracy(client::Validate(request).value(),
-                    {.q = request.q.data.data(),
-                     .k = request.k.data.data(),
-                     .v = request.v.data.data(),
-                     .out = result.out.mutable_data().data(),
-                     .lse = reinterpret_cast<float*>(result.lse.mutable_data().data())},
-                    {.max_flops = 3e8});  // A fraction of a second.
-  const auto share = [](double error, double bound) { return error == 0 ? 0 : error / bound; };
-  worst_share = std::max({worst_share, share(report.out_error, report.out_bound),
-                          share(report.lse_error, report.lse_bound)});
+      CheckAccuracy(client::Validate(request).value(), buffers, kQuickCheck);
+  worst_share = std::max({worst_share, ShareOf(report.out_error, report.out_bound),
+                          ShareOf(report.lse_error, report.lse_bound)});
+  ++checked;
+  if (!report.ok() && wrong++ == 0) failure = report.failure;
+}
+
+void Verification::Check(const client::BackwardRequest& request, client::Gradients& gradients) {
+  const BackwardProblem problem = client::ValidateBackward(request).value();
+  if (FlopsOfAKvHead(problem.forward().spec()) > kMostFlopsOfAKvHead) {
+    ++too_large;
+    return;
+  }
+  const GradientReport report = CheckGradients(problem,
+                                               {.forward = InputsOf(request.forward),
+                                                .dout = request.dout.data.data(),
+                                                .dq = gradients.dq.mutable_data().data(),
+                                                .dk = gradients.dk.mutable_data().data(),
+                                                .dv = gradients.dv.mutable_data().data(),
+                                                .dsinks = FloatsOf(gradients.dsinks_shares)},
+                                               kQuickCheck);
+  using Each = PerGradient<double>;
+  for (const auto which : {&Each::dq, &Each::dk, &Each::dv, &Each::dsinks}) {
+    worst_share = std::max(worst_share, ShareOf(report.error.*which, report.bound.*which));
+  }
   ++checked;
   if (!report.ok() && wrong++ == 0) failure = report.failure;
 }

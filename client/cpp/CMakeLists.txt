@@ -5,23 +5,29 @@ add_library(
   address.cc
   attend_many.cc
   batch_stream.cc
+  buffer_pool.cc
   cache.cc
   cache_messages.cc
   cache_state.cc
   client.cc
   connection.cc
   credentials.cc
+  cuda_driver.cc
+  gpu_regions.cc
+  gpu_request.cc
   lease_keeper.cc
   link.cc
   loan.cc
   merge.cc
   messages.cc
+  outgoing.cc
   owner.cc
   positions.cc
   region.cc
   region_access.cc
   region_pool.cc
   retry.cc
+  roles.cc
   sharded_cache.cc
   shipment.cc
   spread.cc
@@ -33,4 +39,4 @@ target_link_libraries(
   attnd_client
   PUBLIC attnd::kernels absl::time
   PRIVATE attnd::proto absl::cleanup absl::random_random absl::strings absl::synchronization
-          OpenSSL::Crypto Threads::Threads)
+          OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})

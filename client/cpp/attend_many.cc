@@ -122,7 +122,7 @@ std::vector<absl::StatusOr<Result>> AttendMany(std::span<const CacheStep> steps,
     for (auto& [i, step] : sent) {
       cache_of(i)->Settle(step, deadline);
       if (step.reply.ok()) {
-        results[i] = std::move(step.reply->result);
+        results[i] = ToResult(*std::move(step.reply));
       } else {
         fail(i, step.reply.status());
       }

@@ -29,8 +29,9 @@ absl::StatusOr<Result> Cache::Attend(int layer, const Step& step, const CallOpti
     }
   }
   ATTND_RETURN_IF_ERROR(exchange.reply.status());
-  if (small) ReportAsOneBlock(exchange.reply->result, options);
-  return std::move(exchange.reply->result);
+  Result result = ToResult(*std::move(exchange.reply));
+  if (small) ReportAsOneBlock(result.out, result.lse, options);
+  return result;
 }
 
 absl::StatusOr<Stats> Cache::Append(int layer, const TensorRef& k, const TensorRef& v,

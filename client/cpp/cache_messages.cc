@@ -33,11 +33,6 @@ void SetStepOptions(const StepOptions& from, v1::AttentionOptions* to) {
   to->mutable_sinks()->Add(from.sinks.begin(), from.sinks.end());
 }
 
-std::span<const std::byte> Describe(const TensorRef& tensor, v1::Tensor* to) {
-  SetSpec(tensor.spec, to);
-  return tensor.data;
-}
-
 }  // namespace
 
 absl::StatusOr<CacheOptions> Completed(CacheOptions options) {
@@ -122,14 +117,15 @@ absl::Status CheckStep(const CacheOptions& cache, int layer, const Step& step) {
 Outgoing ToOutgoing(const CacheOptions& cache, const Step& step, Priority priority) {
   const int64_t q_len = step.q ? step.q->spec.shape[1] : 0;
   const int64_t heads = step.q ? step.q->spec.shape[2] : cache.kv_heads;
-  Outgoing request = {.out = {cache.dtype, {1, q_len, heads, cache.value_dim}},
-                      .lse = {DType::kFloat32, {1, q_len, heads}}};
+  Outgoing request = {
+      .outputs = {{v1::TENSOR_ROLE_OUT, {cache.dtype, {1, q_len, heads, cache.value_dim}}},
+                  {v1::TENSOR_ROLE_LSE, {DType::kFloat32, {1, q_len, heads}}}}};
   v1::AttendRequest& header = request.header;
-  if (step.q) request.q = Describe(*step.q, header.mutable_q());
-  if (step.k) request.k = Describe(*step.k, header.mutable_k());
-  if (step.v) request.v = Describe(*step.v, header.mutable_v());
-  if (step.bias) request.bias = Describe(*step.bias, header.mutable_bias());
-  if (step.mask) request.mask = Describe(*step.mask, header.mutable_mask());
+  if (step.q) request.AddInput(v1::TENSOR_ROLE_Q, *step.q);
+  if (step.k) request.AddInput(v1::TENSOR_ROLE_K, *step.k);
+  if (step.v) request.AddInput(v1::TENSOR_ROLE_V, *step.v);
+  if (step.bias) request.AddInput(v1::TENSOR_ROLE_BIAS, *step.bias);
+  if (step.mask) request.AddInput(v1::TENSOR_ROLE_MASK, *step.mask);
   if (step.q) SetStepOptions(step.options, header.mutable_options());
   header.set_priority(ToPriority(priority));
   return request;

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "attnd/client/cache.h"
-#include "client/cpp/messages.h"
+#include "client/cpp/outgoing.h"
 
 namespace attnd::client {
 

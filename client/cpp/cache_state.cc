@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
 #include "client/cpp/cache_messages.h"
+#include "client/cpp/gpu_request.h"
 
 namespace attnd::client {
 namespace {
@@ -58,6 +59,12 @@ absl::StatusOr<Outgoing> CacheState::Prepare(int layer, const Step& step, Priori
   ATTND_RETURN_IF_ERROR(CheckNotReleased());
   ATTND_RETURN_IF_ERROR(CheckStep(options_, layer, step));
   Outgoing request = ToOutgoing(options_, step, priority);
+  if (const GpuRegions* const gpu = owner_->connection().gpu()) {
+    ATTND_RETURN_IF_ERROR(LocateTensors(gpu->driver(), request));
+    if (request.gpu() != nullptr) {
+      return absl::InvalidArgumentError("step: got a tensor on a GPU, expected host memory");
+    }
+  }
   request.header.mutable_cache()->set_cache_id(id_);
   request.header.mutable_cache()->set_layer(layer);
   positions_.Stamp(request);

@@ -1,32 +1,110 @@
 #include "attnd/client/client.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
+#include "attnd/kernels/cpu.h"
 #include "attnd/kernels/status_macros.h"
 #include "client/cpp/address.h"
 #include "client/cpp/cache_messages.h"
 #include "client/cpp/cache_state.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/gpu_request.h"
 #include "client/cpp/spread.h"
 
 namespace attnd::client {
+namespace {
 
-absl::StatusOr<Problem> Validate(const Request& request) {
+ProblemSpec SpecOf(const Request& request) {
   ProblemSpec spec{
       .q = request.q.spec, .k = request.k.spec, .v = request.v.spec, .options = request.options};
   if (request.bias) spec.bias = request.bias->spec;
   if (request.mask) spec.mask = request.mask->spec;
-  ATTND_ASSIGN_OR_RETURN(Problem problem, Problem::Create(std::move(spec)));
+  return spec;
+}
+
+absl::Status CheckForwardData(const Request& request) {
   ATTND_RETURN_IF_ERROR(CheckData("q", request.q));
   ATTND_RETURN_IF_ERROR(CheckData("k", request.k));
   ATTND_RETURN_IF_ERROR(CheckData("v", request.v));
   if (request.bias) ATTND_RETURN_IF_ERROR(CheckData("bias", *request.bias));
-  if (request.mask) ATTND_RETURN_IF_ERROR(CheckData("mask", *request.mask));
+  return request.mask ? CheckData("mask", *request.mask) : absl::OkStatus();
+}
+
+absl::Status CheckClientOptions(const std::string& address, const ClientOptions& options) {
+  if (address.empty()) {
+    return absl::InvalidArgumentError("address: got nothing, expected HOST:PORT or unix:PATH");
+  }
+  if (ExposesToken(address, options) && !options.allow_token_without_tls) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the token would travel to ", address,
+                     " unencrypted: set tls, or allow_token_without_tls"));
+  }
+  if ((options.shared_memory || options.cuda_ipc) && !IsLocal(address)) {
+    return absl::InvalidArgumentError(absl::StrCat(options.cuda_ipc ? "cuda_ipc" : "shared_memory",
+                                                   ": got the address ", address,
+                                                   ", expected a loopback address or unix:PATH"));
+  }
+  constexpr int kMostConnections = 64;
+  ATTND_RETURN_IF_ERROR(CheckRange("connections", options.connections, 1, kMostConnections));
+  return CheckRange("spare_bytes", options.spare_bytes, 0, kMaxTensorBytes);
+}
+
+bool Offers(const ServerInfo& server, const char* feature) {
+  return std::ranges::count(server.features, feature) > 0;
+}
+
+}  // namespace
+
+absl::StatusOr<Problem> Validate(const Request& request) {
+  ATTND_ASSIGN_OR_RETURN(Problem problem, Problem::Create(SpecOf(request)));
+  ATTND_RETURN_IF_ERROR(CheckForwardData(request));
   return problem;
 }
 
+absl::StatusOr<BackwardProblem> ValidateBackward(const BackwardRequest& request) {
+  ATTND_ASSIGN_OR_RETURN(
+      BackwardProblem problem,
+      BackwardProblem::Create({SpecOf(request.forward), request.dout.spec, request.out.spec,
+                               request.lse.spec, request.deterministic}));
+  ATTND_RETURN_IF_ERROR(CheckForwardData(request.forward));
+  ATTND_RETURN_IF_ERROR(CheckData("dout", request.dout));
+  ATTND_RETURN_IF_ERROR(CheckData("out", request.out));
+  ATTND_RETURN_IF_ERROR(CheckData("lse", request.lse));
+  return problem;
+}
+
+// Each connection keeps a thread busy at either end.
+int DefaultConnections() {
+  static const int connections = AvailableCpus() >= 16 ? 8 : 4;
+  return connections;
+}
+
 struct Client::Parts {
-  Parts(const std::string& address, const ClientOptions& options, Credentials credentials)
-      : connection(address, options, std::move(credentials)) {}
+  Parts(const std::string& address, const ClientOptions& options, Credentials credentials,
+        const CudaDriver* driver)
+      : connection(address, options, std::move(credentials), driver) {}
+
+  // A stateless request of either pass, by the transport that suits it.
+  absl::StatusOr<Reply> Send(Outgoing request, const Problem& problem, const CallOptions& options,
+                             const Deadline& deadline) {
+    ATTND_RETURN_IF_ERROR(CheckCallOptions(options));
+    ATTND_RETURN_IF_ERROR(CheckPlaces(request));
+    if (const GpuRegions* const gpu = connection.gpu()) {
+      ATTND_RETURN_IF_ERROR(PrepareForGpu(gpu->driver(), request, options, deadline));
+    }
+    const bool streams =
+        options.transport == Transport::kStream ||
+        (options.transport == Transport::kAuto && !connection.options().shared_memory);
+    if (streams && !options.on_block && request.gpu() == nullptr) {
+      const std::vector<Share> shares =
+          PlanShares(request, problem, connection.options().connections);
+      if (shares.size() > 1) {
+        return SendSpread(request, problem, shares, Connections(shares.size()), options);
+      }
+    }
+    return connection.Send(request, options, deadline);
+  }
 
   // `connection` first. The others are made when a request first needs them.
   std::vector<Connection*> Connections(size_t count) {
@@ -45,30 +123,22 @@ struct Client::Parts {
 };
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
-  if (address.empty()) {
-    return absl::InvalidArgumentError("address: got nothing, expected HOST:PORT or unix:PATH");
-  }
-  if (ExposesToken(address, options) && !options.allow_token_without_tls) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the token would travel to ", address,
-                     " unencrypted: set tls, or allow_token_without_tls"));
-  }
-  constexpr int kMostConnections = 64;
-  ATTND_RETURN_IF_ERROR(CheckRange("connections", options.connections, 1, kMostConnections));
-  if (options.shared_memory && !IsLocal(address)) {
-    return absl::InvalidArgumentError(absl::StrCat("shared_memory: got the address ", address,
-                                                   ", expected a loopback address or unix:PATH"));
-  }
+  ATTND_RETURN_IF_ERROR(CheckClientOptions(address, options));
   ATTND_ASSIGN_OR_RETURN(Credentials credentials, Credentials::Read(options));
-  auto parts = std::make_unique<Parts>(address, options, std::move(credentials));
+  const absl::StatusOr<const CudaDriver*> driver = options.cuda_ipc ? CudaDriver::Get() : nullptr;
+  auto parts =
+      std::make_unique<Parts>(address, options, std::move(credentials), driver.value_or(nullptr));
+  Connection& connection = parts->connection;
   const Deadline deadline = {absl::Now() + options.connect_timeout};
-  const absl::Status status = parts->connection.GetServerInfo(deadline, /*first=*/true).status();
-  if (absl::IsDeadlineExceeded(status) || absl::IsUnimplemented(status)) {
-    return parts->connection.NoServer(status);
+  const absl::StatusOr<ServerInfo> server = connection.GetServerInfo(deadline, /*first=*/true);
+  if (absl::IsDeadlineExceeded(server.status()) || absl::IsUnimplemented(server.status())) {
+    return connection.NoServer(server.status());
   }
-  ATTND_RETURN_IF_ERROR(status);
-  if (RegionAccess* const regions = parts->connection.RegionsFor(Transport::kAuto)) {
-    ATTND_RETURN_IF_ERROR(regions->Host(*parts->connection.link(), deadline).status());
+  ATTND_RETURN_IF_ERROR(server.status());
+  if (options.cuda_ipc && !Offers(*server, "cuda_ipc")) return NoCudaIpc();
+  ATTND_RETURN_IF_ERROR(driver.status());
+  if (RegionAccess* const regions = connection.RegionsFor(Transport::kAuto)) {
+    ATTND_RETURN_IF_ERROR(regions->Host(*connection.link(), deadline).status());
   }
   return Client(std::move(parts));
 }
@@ -83,22 +153,48 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo(absl::Duration timeout) const {
 }
 
 absl::StatusOr<Result> Client::Attention(const Request& request, const CallOptions& options) const {
-  ATTND_RETURN_IF_ERROR(CheckCallOptions(options));
   ATTND_ASSIGN_OR_RETURN(const Problem problem, Validate(request));
-  const Connection& connection = parts_->connection;
-  const bool streams =
-      options.transport == Transport::kStream ||
-      (options.transport == Transport::kAuto && !connection.options().shared_memory);
-  if (streams && !options.on_block) {
-    const std::vector<Share> shares = PlanShares(problem, connection.options().connections);
-    if (shares.size() > 1) {
-      return SendSpread(request, problem, shares, parts_->Connections(shares.size()), options);
+  ATTND_ASSIGN_OR_RETURN(Reply reply, parts_->Send(ToOutgoing(request, problem, options.priority),
+                                                   problem, options, Deadline::Of(options)));
+  return ToResult(std::move(reply));
+}
+
+absl::StatusOr<Gradients> Client::AttentionBackward(const BackwardRequest& request,
+                                                    const CallOptions& options) const {
+  if (options.on_block) {
+    return absl::InvalidArgumentError("on_block: got one, expected none for a backward request");
+  }
+  ATTND_ASSIGN_OR_RETURN(const BackwardProblem problem, ValidateBackward(request));
+  const Deadline deadline = Deadline::Of(options);
+  absl::StatusOr<Reply> reply = parts_->Send(ToOutgoing(request, problem, options.priority),
+                                             problem.forward(), options, deadline);
+  if (reply.ok()) return ToGradients(*std::move(reply));
+
+  // An older server refuses the fields that it doesn't know, or answers the forward request.
+  if (absl::IsUnimplemented(reply.status()) || absl::IsInternal(reply.status())) {
+    const absl::StatusOr<ServerInfo> server = parts_->connection.GetServerInfo(deadline, true);
+    if (server.ok() && !Offers(*server, "backward")) {
+      return absl::UnimplementedError(absl::StrCat("the server at ", parts_->connection.address(),
+                                                   " has no backward pass: upgrade it"));
     }
   }
-  const Outgoing outgoing = ToOutgoing(request, problem, options.priority);
-  ATTND_ASSIGN_OR_RETURN(Reply reply,
-                         parts_->connection.Send(outgoing, options, Deadline::Of(options)));
-  return std::move(reply.result);
+  return reply.status();
+}
+
+absl::Status Client::ReleaseGpuMemory(const void* pointer, const CallOptions& options) const {
+  GpuRegions* const gpu = parts_->connection.gpu();
+  if (gpu == nullptr) {
+    return absl::FailedPreconditionError("ReleaseGpuMemory needs ClientOptions::cuda_ipc");
+  }
+  if (pointer == nullptr) return gpu->Release(std::nullopt, Deadline::Of(options));
+  ATTND_ASSIGN_OR_RETURN(
+      const std::optional<GpuAllocation> allocation,
+      gpu->driver().Locate({static_cast<const std::byte*>(pointer), 1}, "pointer"));
+  if (!allocation) {
+    return absl::InvalidArgumentError(
+        "pointer: got host memory or memory that was freed, expected an allocation on a GPU");
+  }
+  return gpu->Release(allocation->id, Deadline::Of(options));
 }
 
 absl::StatusOr<Tensor> Client::AllocateShared(TensorSpec spec) const {

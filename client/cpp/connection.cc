@@ -19,6 +19,11 @@ absl::StatusOr<Transport> ChooseTransport(int64_t message_bytes, Transport wante
     return absl::InvalidArgumentError(
         "transport: got shared memory, expected it only with ClientOptions::shared_memory");
   }
+  if (wanted == Transport::kCudaIpc) {
+    return absl::InvalidArgumentError(
+        "transport: got CUDA IPC, expected it only with ClientOptions::cuda_ipc and a tensor on a "
+        "GPU");
+  }
   if (wanted == Transport::kAuto) {
     return message_bytes <= kSmallMessageBytes ? Transport::kUnary : Transport::kStream;
   }
@@ -73,6 +78,8 @@ absl::Status Sleep(absl::Duration duration, const std::stop_token& stop) {
              : absl::OkStatus();
 }
 
+bool UsesRegions(const ClientOptions& options) { return options.shared_memory || options.cuda_ipc; }
+
 // A replica's certificate is for the name that the caller knows, not for the replica's address.
 ClientOptions WithServerName(ClientOptions options, const std::string& address) {
   if (options.tls && options.tls->server_name.empty()) options.tls->server_name = HostOf(address);
@@ -95,10 +102,10 @@ bool ReachedAnotherReplica(const absl::Status& status) {
 }
 
 Connection::Connection(const std::string& address, const ClientOptions& options,
-                       Credentials credentials)
+                       Credentials credentials, const CudaDriver* driver)
     : Connection(address, options,
-                 options.shared_memory ? Link::Reach::kOneServer : Link::Reach::kServingReplicas,
-                 std::make_shared<Family>(options.retry_budget), std::move(credentials)) {}
+                 UsesRegions(options) ? Link::Reach::kOneServer : Link::Reach::kServingReplicas,
+                 std::make_shared<Family>(options, driver), std::move(credentials)) {}
 
 Connection::Connection(const std::string& address, Connection& origin)
     : Connection(address, WithServerName(origin.options_, origin.address_), Link::Reach::kOneServer,
@@ -110,7 +117,8 @@ Connection::Connection(const std::string& address, const ClientOptions& options,
       options_(options),
       reach_(reach),
       family_(std::move(family)),
-      regions_(options.shared_memory ? std::make_unique<RegionAccess>(family_->pool) : nullptr),
+      regions_(UsesRegions(options) ? std::make_unique<RegionAccess>(family_->pool, gpu())
+                                    : nullptr),
       link_(std::make_shared<Link>(address_, reach_, options_, std::move(credentials))) {}
 
 std::unique_ptr<Connection> Connection::Twin() {
@@ -121,6 +129,12 @@ std::unique_ptr<Connection> Connection::Twin() {
 std::shared_ptr<const Link> Connection::link() {
   const absl::MutexLock lock(&mutex_);
   return link_;
+}
+
+RegionAccess* Connection::RegionsFor(Transport wanted) const {
+  const bool shared = wanted == Transport::kAuto || wanted == Transport::kSharedMemory;
+  const bool offered = shared ? options_.shared_memory : wanted == Transport::kCudaIpc;
+  return offered ? regions_.get() : nullptr;
 }
 
 absl::Status Connection::Retry(
@@ -171,7 +185,9 @@ absl::StatusOr<ServerInfo> Connection::GetServerInfo(const Deadline& deadline, b
 absl::StatusOr<Reply> Connection::Send(const Outgoing& request, CallOptions options,
                                        const Deadline& deadline, bool wait_for_room) {
   Transport transport = Transport::kSharedMemory;
-  if (RegionsFor(options.transport) == nullptr) {
+  if (request.gpu() != nullptr) {
+    options.transport = Transport::kCudaIpc;
+  } else if (options.transport == Transport::kCudaIpc || RegionsFor(options.transport) == nullptr) {
     ATTND_ASSIGN_OR_RETURN(transport, ChooseTransport(request.MessageBytes(), options.transport));
   }
   // A block can't be taken back, and a replica on another device may give other bits for it.
@@ -186,9 +202,10 @@ absl::StatusOr<Reply> Connection::Send(const Outgoing& request, CallOptions opti
   Reply reply;
   int attempts = 0;
   const auto stream = [&](const Link& link) {
-    Loan loan(options);
+    Loan loan(options, buffers());
     return WithContext(link, deadline, [&](const Link&, grpc::ClientContext& context) {
-      absl::StatusOr<Reply> streamed = StreamCall(link.channel(), context, request, options, loan);
+      absl::StatusOr<Reply> streamed =
+          StreamCall(link.channel(), context, request, options, loan, buffers());
       const bool impatient = !wait_for_room && absl::IsResourceExhausted(streamed.status());
       if (!streamed.ok())
         return Outcome{.status = streamed.status(), .final = reported || impatient};
@@ -202,15 +219,16 @@ absl::StatusOr<Reply> Connection::Send(const Outgoing& request, CallOptions opti
                                            : SendUnary(*link, request, options, deadline, reply);
   };
   ATTND_RETURN_IF_ERROR(Retry(attempt, deadline));
-  if (transport != Transport::kStream) ReportAsOneBlock(reply.result, options);
-  reply.result.retries = attempts - 1;
+  if (transport != Transport::kStream)
+    ReportAsOneBlock(reply.tensors[0], reply.tensors[1], options);
+  reply.retries = attempts - 1;
   return reply;
 }
 
 Outcome Connection::SendUnary(const Link& link, const Outgoing& request, const CallOptions& options,
                               const Deadline& deadline, Reply& reply) const {
-  Shipment shipment(request, options, RegionsFor(options.transport));
-  Loan loan(options);
+  Shipment shipment(request, options, RegionsFor(options.transport), buffers());
+  Loan loan(options, buffers());
   OutgoingPayloads payloads;
   v1::AttendRequest message;
   Outcome outcome = shipment.Pack(link, deadline, loan, payloads, message);

@@ -12,7 +12,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/attempt.h"
 #include "client/cpp/link.h"
-#include "client/cpp/messages.h"
+#include "client/cpp/outgoing.h"
 #include "client/cpp/region_access.h"
 #include "client/cpp/retry.h"
 
@@ -28,8 +28,10 @@ bool ReachedAnotherReplica(const absl::Status& status);
 // Thread-safe.
 class Connection {
  public:
-  // To all replicas at `address`, or with shared memory to the first that answers.
-  Connection(const std::string& address, const ClientOptions& options, Credentials credentials);
+  // To all replicas at `address`, or with regions to the first that answers. `driver` is null
+  // without cuda_ipc.
+  Connection(const std::string& address, const ClientOptions& options, Credentials credentials,
+             const CudaDriver* driver);
   // To the one server at `address`, whatever its health. It has the credentials, the TLS server
   // name, the retry budget and the regions of `origin`.
   Connection(const std::string& address, Connection& origin);
@@ -41,11 +43,12 @@ class Connection {
   const ClientOptions& options() const { return options_; }
   std::shared_ptr<const Link> link() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Null unless a call that wants this transport goes through shared memory.
-  RegionAccess* RegionsFor(Transport wanted) const {
-    return wanted == Transport::kAuto || wanted == Transport::kSharedMemory ? regions_.get()
-                                                                            : nullptr;
-  }
+  BufferPool& buffers() const { return *family_->buffers; }
+  // Null without cuda_ipc.
+  GpuRegions* gpu() const { return family_->gpu.get(); }
+
+  // Null unless a call that wants this transport goes through regions.
+  RegionAccess* RegionsFor(Transport wanted) const;
 
   // Makes attempts until one succeeds, or fails for good.
   absl::Status Retry(absl::FunctionRef<Outcome(const std::shared_ptr<const Link>&)> attempt,
@@ -85,11 +88,16 @@ class Connection {
  private:
   // What the connections of one client have in common.
   struct Family {
-    explicit Family(int retries) : budget(retries) {}
+    Family(const ClientOptions& options, const CudaDriver* driver)
+        : budget(options.retry_budget),
+          buffers(std::make_shared<BufferPool>(options.spare_bytes)),
+          gpu(driver != nullptr ? std::make_unique<GpuRegions>(*driver) : nullptr) {}
 
     RetryBudget budget;
     std::atomic<bool> answered = false;
     const std::shared_ptr<RegionPool> pool = std::make_shared<RegionPool>();
+    const std::shared_ptr<BufferPool> buffers;
+    const std::unique_ptr<GpuRegions> gpu;
   };
 
   Connection(const std::string& address, const ClientOptions& options, Link::Reach reach,

@@ -1,6 +1,7 @@
 #include "client/cpp/loan.h"
 
 #include <cstring>
+#include <new>
 #include <utility>
 
 namespace attnd::client {
@@ -10,18 +11,6 @@ namespace {
 constexpr size_t kLeastLentBytes = 32 << 10;
 
 }  // namespace
-
-struct Loan::Buffer {
-  std::unique_ptr<std::byte[]> data;  // NOLINT(modernize-avoid-c-arrays): it is not zeroed.
-  size_t size = 0;
-  std::shared_ptr<Spares> home;  // While gRPC has it, which may be after the loan has ended.
-};
-
-// Buffers that gRPC has given back: still mapped, and likely still in the CPU's cache.
-struct Loan::Spares {
-  absl::Mutex mutex;
-  std::vector<std::unique_ptr<Buffer>> buffers ABSL_GUARDED_BY(mutex);
-};
 
 Loan::~Loan() {
   const absl::MutexLock lock(&mutex_);
@@ -48,29 +37,17 @@ std::vector<grpc::Slice> Loan::Lend(const InputBytes& data, size_t offset, size_
 }
 
 grpc::Slice Loan::Gather(const InputBytes& data, size_t offset, size_t bytes) {
-  if (!spares_) spares_ = std::make_shared<Spares>();
-  std::unique_ptr<Buffer> buffer;
-  if (const absl::MutexLock lock(&spares_->mutex); !spares_->buffers.empty()) {
-    buffer = std::move(spares_->buffers.back());
-    spares_->buffers.pop_back();
-  }
-  if (!buffer || buffer->size < bytes) {
-    buffer = std::make_unique<Buffer>(Buffer{{}, bytes});
-    buffer->data.reset(new std::byte[bytes]);
-  }
-  buffer->home = spares_;
-  std::byte* const start = buffer->data.get();
+  absl::StatusOr<Tensor> buffer =
+      buffers_.Allocate({DType::kBool, {static_cast<int64_t>(bytes)}}, "a chunk");
+  if (!buffer.ok()) throw std::bad_alloc();
+  std::byte* const start = buffer->mutable_data().data();
   data.ForEach(offset, bytes, [to = start](std::span<const std::byte> run) mutable {
     std::memcpy(to, run.data(), run.size());
     to += run.size();
   });
-  const auto recycle = [](void* pointer) {
-    std::unique_ptr<Buffer> returned(static_cast<Buffer*>(pointer));
-    const std::shared_ptr<Spares> home = std::move(returned->home);
-    const absl::MutexLock lock(&home->mutex);
-    home->buffers.push_back(std::move(returned));
-  };
-  return {start, bytes, recycle, buffer.release()};
+  // gRPC may have it until after the loan has ended.
+  return {start, bytes, [](void* kept) { delete static_cast<Tensor*>(kept); },
+          new Tensor(*std::move(buffer))};
 }
 
 void Loan::Return(void* loan) {

@@ -1,11 +1,11 @@
 // Lends the caller's memory to gRPC.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "attnd/client/client.h"
+#include "client/cpp/buffer_pool.h"
 #include "client/cpp/runs.h"
 #include "grpcpp/support/slice.h"
 
@@ -19,22 +19,20 @@ namespace attnd::client {
 // no way to cut it short. So a call that has a timeout or a stop token sends copies instead.
 class Loan {
  public:
-  explicit Loan(const CallOptions& options)
-      : may_wait_(options.timeout == absl::InfiniteDuration() && !options.stop.stop_possible()) {}
+  Loan(const CallOptions& options, BufferPool& buffers)
+      : may_wait_(options.timeout == absl::InfiniteDuration() && !options.stop.stop_possible()),
+        buffers_(buffers) {}
   ~Loan();
 
   // The `bytes` of `data` from `offset`. Runs that are too short to be worth a slice are gathered.
   std::vector<grpc::Slice> Lend(const InputBytes& data, size_t offset, size_t bytes);
 
  private:
-  struct Buffer;
-  struct Spares;
-
   grpc::Slice Gather(const InputBytes& data, size_t offset, size_t bytes);
   static void Return(void* loan);
 
   const bool may_wait_;
-  std::shared_ptr<Spares> spares_;  // Made by the first copy.
+  BufferPool& buffers_;
   absl::Mutex mutex_;
   int lent_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -18,31 +18,6 @@ void SetList(const std::vector<T>& values, google::protobuf::RepeatedField<T>* f
   field->Add(values.begin(), values.end());
 }
 
-void SetOptions(const AttentionOptions& from, v1::AttentionOptions* to) {
-  if (from.scale) to->set_scale(*from.scale);
-  to->set_causal(from.causal);
-  SetList(from.q_offset, to->mutable_q_offset());
-  SetList(from.k_offset, to->mutable_k_offset());
-  if (from.window_left != kUnbounded) to->mutable_window()->set_left(from.window_left);
-  if (from.window_right != kUnbounded) to->mutable_window()->set_right(from.window_right);
-  to->set_sink_tokens(from.sink_tokens);
-  to->set_softcap(from.softcap);
-  SetList(from.alibi_slopes, to->mutable_alibi_slopes());
-  SetList(from.sinks, to->mutable_sinks());
-  SetList(from.cu_seqlens_q, to->mutable_cu_seqlens_q());
-  SetList(from.cu_seqlens_k, to->mutable_cu_seqlens_k());
-}
-
-absl::Status CheckSpec(const char* name, const v1::Tensor& got, const TensorSpec& expected) {
-  if (got.dtype() == ToDataType(expected.dtype) &&
-      std::ranges::equal(got.shape(), expected.shape)) {
-    return absl::OkStatus();
-  }
-  return BadReply(absl::StrCat(
-      name, ": got ", v1::DataType_Name(got.dtype()), " [", absl::StrJoin(got.shape(), ", "),
-      "], expected ", Name(expected.dtype), " [", absl::StrJoin(expected.shape, ", "), "]"));
-}
-
 void AddName(const std::string& name, std::string& list) {
   const std::vector<absl::string_view> names = absl::StrSplit(list, ',');
   if (name.empty() || std::ranges::count(names, name) > 0) return;
@@ -56,43 +31,6 @@ std::string ShortName(const std::string& name, const char* prefix, int number) {
 }
 
 }  // namespace
-
-int64_t Outgoing::MessageBytes() const {
-  const size_t sent =
-      header.ByteSizeLong() + q.size() + k.size() + v.size() + bias.size() + mask.size();
-  return std::max(static_cast<int64_t>(sent), ByteSize(out, "out").value_or(kMaxTensorBytes) +
-                                                  ByteSize(lse, "lse").value_or(kMaxTensorBytes));
-}
-
-absl::Status Outgoing::CheckOutputs(const v1::Tensor& got_out, const v1::Tensor& got_lse) const {
-  if (header.has_cache() && q.empty()) return absl::OkStatus();  // No rows, in whatever shape.
-  ATTND_RETURN_IF_ERROR(CheckSpec("out", got_out, out));
-  return CheckSpec("lse", got_lse, lse);
-}
-
-Outgoing ToOutgoing(const Request& request, const Problem& problem, Priority priority) {
-  Outgoing outgoing = {.header = ToHeader(problem.spec(), priority),
-                       .q = request.q.data,
-                       .k = request.k.data,
-                       .v = request.v.data,
-                       .out = problem.out_spec(),
-                       .lse = problem.lse_spec()};
-  if (request.bias) outgoing.bias = request.bias->data;
-  if (request.mask) outgoing.mask = request.mask->data;
-  return outgoing;
-}
-
-v1::AttendRequest ToHeader(const ProblemSpec& spec, Priority priority) {
-  v1::AttendRequest header;
-  SetSpec(spec.q, header.mutable_q());
-  SetSpec(spec.k, header.mutable_k());
-  SetSpec(spec.v, header.mutable_v());
-  if (spec.bias) SetSpec(*spec.bias, header.mutable_bias());
-  if (spec.mask) SetSpec(*spec.mask, header.mutable_mask());
-  SetOptions(spec.options, header.mutable_options());
-  header.set_priority(ToPriority(priority));
-  return header;
-}
 
 v1::DataType ToDataType(DType dtype) {
   switch (dtype) {
@@ -115,7 +53,34 @@ v1::Priority ToPriority(Priority priority) {
 
 void SetSpec(const TensorSpec& spec, v1::Tensor* tensor) {
   tensor->set_dtype(ToDataType(spec.dtype));
+  tensor->clear_shape();
   SetList(spec.shape, tensor->mutable_shape());
+}
+
+void SetOptions(const AttentionOptions& from, v1::AttentionOptions* to) {
+  to->Clear();
+  if (from.scale) to->set_scale(*from.scale);
+  to->set_causal(from.causal);
+  SetList(from.q_offset, to->mutable_q_offset());
+  SetList(from.k_offset, to->mutable_k_offset());
+  if (from.window_left != kUnbounded) to->mutable_window()->set_left(from.window_left);
+  if (from.window_right != kUnbounded) to->mutable_window()->set_right(from.window_right);
+  to->set_sink_tokens(from.sink_tokens);
+  to->set_softcap(from.softcap);
+  SetList(from.alibi_slopes, to->mutable_alibi_slopes());
+  SetList(from.sinks, to->mutable_sinks());
+  SetList(from.cu_seqlens_q, to->mutable_cu_seqlens_q());
+  SetList(from.cu_seqlens_k, to->mutable_cu_seqlens_k());
+}
+
+absl::Status CheckSpec(const char* name, const v1::Tensor& got, const TensorSpec& expected) {
+  if (got.dtype() == ToDataType(expected.dtype) &&
+      std::ranges::equal(got.shape(), expected.shape)) {
+    return absl::OkStatus();
+  }
+  return BadReply(absl::StrCat(
+      name, ": got ", v1::DataType_Name(got.dtype()), " [", absl::StrJoin(got.shape(), ", "),
+      "], expected ", Name(expected.dtype), " [", absl::StrJoin(expected.shape, ", "), "]"));
 }
 
 size_t TotalSize(std::span<const std::string_view> pieces) {
@@ -214,13 +179,6 @@ absl::Status CheckData(const char* name, const TensorRef& tensor) {
   if (std::ssize(tensor.data) == bytes) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(name, ".data: got ", tensor.data.size(),
                                                  " bytes, expected the shape's ", bytes));
-}
-
-void ReportAsOneBlock(const Result& result, const CallOptions& options) {
-  if (!options.on_block || result.lse.data().empty()) return;
-  const int64_t rows = std::ssize(result.lse.data()) / SizeOf(DType::kFloat32);
-  options.on_block(
-      {0, rows / result.lse.spec().shape.back(), result.out.data(), result.lse.data()});
 }
 
 absl::Status BadReply(const std::string& cause) {

@@ -3,8 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,40 +18,13 @@ namespace attnd::client {
 // With its framing, a message of this much data stays within gRPC's default limit of 4 MiB.
 inline constexpr int64_t kSmallMessageBytes = int64_t{3} << 20;
 
-// Where a stream's output goes, when that is a part of a larger result.
-struct Destination {
-  OutputBytes out, lse;
-  std::function<void()> on_accepted;
-};
-
-// A request that is ready for any transport. It borrows its data.
-struct Outgoing {
-  v1::AttendRequest header;  // Without any tensor's data.
-  InputBytes q, k, v, bias, mask;
-  TensorSpec out, lse;  // What the reply must hold.
-  // Only a request that has this has gaps in its inputs. It is streamed, and its reply has no data.
-  std::optional<Destination> into;
-
-  // About the size of the request with its data, or of its reply, whichever is larger.
-  int64_t MessageBytes() const;
-  // Fails unless the dtypes and shapes are the expected ones.
-  absl::Status CheckOutputs(const v1::Tensor& got_out, const v1::Tensor& got_lse) const;
-};
-
-struct Reply {
-  Result result;
-  v1::CacheProgress cache;
-};
-
-// `problem` is Validate(request).
-Outgoing ToOutgoing(const Request& request, const Problem& problem, Priority priority);
-
-// Dtypes, shapes and options, without any tensor's data.
-v1::AttendRequest ToHeader(const ProblemSpec& spec, Priority priority);
-
 v1::DataType ToDataType(DType dtype);
 v1::Priority ToPriority(Priority priority);
 void SetSpec(const TensorSpec& spec, v1::Tensor* tensor);
+void SetOptions(const AttentionOptions& from, v1::AttentionOptions* to);
+
+// Fails unless a tensor of a reply has this dtype and shape.
+absl::Status CheckSpec(const char* name, const v1::Tensor& got, const TensorSpec& expected);
 
 size_t TotalSize(std::span<const std::string_view> pieces);
 // Copies the pieces into `to`, one after another from `offset`. They must fit.
@@ -67,9 +38,6 @@ ServerInfo ToServerInfo(const v1::GetServerInfoResponse& response);
 
 // Fails unless the data has the size that the spec implies.
 absl::Status CheckData(const char* name, const TensorRef& tensor);
-
-// Gives a result that came in one piece to options.on_block.
-void ReportAsOneBlock(const Result& result, const CallOptions& options);
 
 // The error for a reply that breaks the contract.
 absl::Status BadReply(const std::string& cause);

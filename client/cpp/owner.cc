@@ -58,7 +58,7 @@ Outcome Distribute(const v1::BatchStreamResponse& response, const IncomingPayloa
     absl::StatusOr<Reply>& reply = steps[i]->reply;
     if (result.code() == 0) {
       reply = shipments[i].Unpack(result.response(), payloads);
-      if (reply.ok()) reply->result.retries = retries;
+      if (reply.ok()) reply->retries = retries;
       continue;
     }
     Outcome failure = {
@@ -88,7 +88,9 @@ std::optional<int64_t> Owner::SharedMessageBytes(const Outgoing& step, Transport
   constexpr int64_t kRegionNamesBytes = 512;
   const int64_t bytes = step.MessageBytes();
   // Tensors in regions count too: a message's steps find room there all together or not at all.
-  if (connection_->RegionsFor(wanted) != nullptr) return bytes + kRegionNamesBytes;
+  if (wanted != Transport::kCudaIpc && connection_->RegionsFor(wanted) != nullptr) {
+    return bytes + kRegionNamesBytes;
+  }
   if (wanted != Transport::kAuto || bytes > message_bytes_) return std::nullopt;
   return bytes;
 }
@@ -98,12 +100,12 @@ Outcome Owner::TryTogether(const std::shared_ptr<const Link>& link, std::vector<
   if (const absl::Status status = deadline.Check(); !status.ok()) return {status};
   std::vector<Shipment> shipments;
   shipments.reserve(steps.size());
-  Loan loan(options);
+  Loan loan(options, connection_->buffers());
   OutgoingPayloads payloads;
   v1::BatchStreamRequest message;
   for (const Exchange* step : steps) {
-    Shipment& shipment =
-        shipments.emplace_back(step->request, options, connection_->RegionsFor(options.transport));
+    Shipment& shipment = shipments.emplace_back(
+        step->request, options, connection_->RegionsFor(options.transport), connection_->buffers());
     Outcome packed = shipment.Pack(*link, deadline, loan, payloads, *message.add_requests());
     if (!packed.status.ok()) return packed;
   }

@@ -7,12 +7,15 @@
 namespace attnd::client {
 namespace {
 
+bool Appends(const Outgoing& step) { return !step.DataOf(v1::TENSOR_ROLE_K).empty(); }
+
 // Reads all data, so it is taken only after a failure.
 size_t Fingerprint(const Outgoing& step) {
   const auto hash = [](std::span<const std::byte> data) {
     return std::hash<std::string_view>()({reinterpret_cast<const char*>(data.data()), data.size()});
   };
-  return 31 * hash(step.k.front()) + hash(step.v.front());
+  return 31 * hash(step.DataOf(v1::TENSOR_ROLE_K).front()) +
+         hash(step.DataOf(v1::TENSOR_ROLE_V).front());
 }
 
 // With any other failure, an earlier attempt may have appended.
@@ -45,14 +48,14 @@ void Positions::Stamp(Outgoing& step) {
   v1::CacheAccess& access = *step.header.mutable_cache();
   const absl::MutexLock lock(&mutex_);
   const Layer& layer = layers_[access.layer()];
-  if (!step.k.empty() || layer.doubted) access.set_position(layer.length);
-  if (step.k.empty()) return;
+  if (Appends(step) || layer.doubted) access.set_position(layer.length);
+  if (!Appends(step)) return;
   const bool repeats = layer.unknown && layer.unknown->fingerprint == Fingerprint(step);
   access.set_append_id(repeats ? layer.unknown->id : ++last_id_);
 }
 
 void Positions::Record(const Outgoing& step, const absl::Status& status) {
-  if (step.k.empty() || NeverAppended(status)) return;
+  if (!Appends(step) || NeverAppended(status)) return;
   const v1::CacheAccess& access = step.header.cache();
   const size_t fingerprint = status.ok() ? 0 : Fingerprint(step);
   const absl::MutexLock lock(&mutex_);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "client/cpp/messages.h"
+#include "client/cpp/outgoing.h"
 
 namespace attnd::client {
 

@@ -14,7 +14,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
-#include "attnd/v1/region.pb.h"
 #include "client/cpp/messages.h"
 
 namespace attnd::client {
@@ -23,7 +22,7 @@ namespace {
 std::string LastError() { return std::generic_category().message(errno); }
 
 absl::Status RegionServerGone() {
-  return absl::UnavailableError("shared_memory: the server hung up on a region's registration");
+  return absl::UnavailableError("the server hung up on a region's registration");
 }
 
 }  // namespace
@@ -87,14 +86,16 @@ void Region::GiveBack(size_t offset, size_t bytes) {
   gaps_[offset] += bytes;
 }
 
-absl::StatusOr<std::shared_ptr<Registration>> Registration::Create(const std::string& socket_path,
-                                                                   const Region& region,
-                                                                   const Deadline& deadline) {
+absl::StatusOr<std::shared_ptr<Registration>> Registration::Create(
+    const std::string& socket_path, const v1::RegisterRegionRequest& request, int file,
+    const Deadline& deadline) {
   std::shared_ptr<Registration> registration(new Registration);
-  ATTND_RETURN_IF_ERROR(registration->Connect(socket_path, deadline));
-  ATTND_RETURN_IF_ERROR(registration->Send(region));
-  ATTND_RETURN_IF_ERROR(registration->Receive(deadline));
-  return registration;
+  absl::Status status = registration->Connect(socket_path, deadline);
+  if (status.ok()) status = registration->Send(request, file);
+  if (status.ok()) status = registration->Receive(deadline);
+  if (status.ok()) return registration;
+  return absl::Status(status.code(), absl::StrCat(request.has_cuda() ? "cuda_ipc" : "shared_memory",
+                                                  ": ", status.message()));
 }
 
 Registration::~Registration() {
@@ -119,7 +120,7 @@ absl::Status Registration::Connect(const std::string& path, const Deadline& dead
     if (errno != EAGAIN) {  // Which is a full backlog.
       const absl::StatusCode code = errno == ECONNREFUSED ? absl::StatusCode::kUnavailable
                                                           : absl::StatusCode::kFailedPrecondition;
-      return {code, absl::StrCat("shared_memory: cannot connect to ", path,
+      return {code, absl::StrCat("cannot connect to ", path,
                                  ", the server's --region-socket: ", LastError())};
     }
     ATTND_RETURN_IF_ERROR(deadline.Check());
@@ -128,12 +129,9 @@ absl::Status Registration::Connect(const std::string& path, const Deadline& dead
   return absl::OkStatus();
 }
 
-absl::Status Registration::Send(const Region& region) const {
-  v1::RegisterRegionRequest request;
-  request.set_size_bytes(static_cast<int64_t>(region.size()));
+absl::Status Registration::Send(const v1::RegisterRegionRequest& request, int file) const {
   std::string packet = request.SerializeAsString();
   iovec data = {packet.data(), packet.size()};
-  const int file = region.file();
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(file))> control = {};
   msghdr message = {.msg_iov = &data,
                     .msg_iovlen = 1,
@@ -144,6 +142,7 @@ absl::Status Registration::Send(const Region& region) const {
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(header), &file, sizeof(file));
+  if (file < 0) message = {.msg_iov = &data, .msg_iovlen = 1};
   return sendmsg(socket_, &message, MSG_NOSIGNAL) < 0 ? RegionServerGone() : absl::OkStatus();
 }
 
@@ -160,7 +159,7 @@ absl::Status Registration::Receive(const Deadline& deadline) {
     return BadReply("the answer to a region's registration is damaged");
   }
   id_ = response.region_id();
-  return {static_cast<absl::StatusCode>(response.code()), "shared_memory: " + response.message()};
+  return {static_cast<absl::StatusCode>(response.code()), response.message()};
 }
 
 }  // namespace attnd::client

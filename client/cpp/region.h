@@ -10,14 +10,19 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "attnd/v1/region.pb.h"
 #include "client/cpp/attempt.h"
+#include "client/cpp/buffer_pool.h"
 
 namespace attnd::client {
 
-// A part of a region, which it keeps mapped. The last copy gives it back.
-using Block = std::shared_ptr<std::byte>;
+// One run of a server that offers regions.
+struct RegionHost {
+  std::string boot_id;
+  std::string socket_path;
+};
 
-// A sealed memfd, handed out in blocks. Thread-safe.
+// A sealed memfd, handed out in blocks, which keep it mapped. Thread-safe.
 class Region : public std::enable_shared_from_this<Region> {
  public:
   static constexpr size_t kAlignment = 256;
@@ -49,9 +54,10 @@ class Region : public std::enable_shared_from_this<Region> {
 // A server knows the region by id() until this is destroyed or withdrawn. Thread-safe.
 class Registration {
  public:
-  static absl::StatusOr<std::shared_ptr<Registration>> Create(const std::string& socket_path,
-                                                              const Region& region,
-                                                              const Deadline& deadline);
+  // `file` is the memfd, or -1 for a GPU's memory.
+  static absl::StatusOr<std::shared_ptr<Registration>> Create(
+      const std::string& socket_path, const v1::RegisterRegionRequest& request, int file,
+      const Deadline& deadline);
   ~Registration();
 
   const std::string& id() const { return id_; }
@@ -64,7 +70,7 @@ class Registration {
   Registration() = default;
 
   absl::Status Connect(const std::string& path, const Deadline& deadline);
-  absl::Status Send(const Region& region) const;
+  absl::Status Send(const v1::RegisterRegionRequest& request, int file) const;
   absl::Status Receive(const Deadline& deadline);
 
   int socket_ = -1;

@@ -1,8 +1,16 @@
 #include "client/cpp/region_access.h"
 
+#include <algorithm>
+
 #include "attnd/kernels/status_macros.h"
 
 namespace attnd::client {
+
+absl::Status NoCudaIpc() {
+  return absl::FailedPreconditionError(
+      "cuda_ipc: the server does not offer it; start it on a GPU, with --cuda-ipc and "
+      "--region-socket");
+}
 
 absl::StatusOr<std::shared_ptr<const RegionHost>> RegionAccess::Host(const Link& link,
                                                                      const Deadline& deadline) {
@@ -16,6 +24,9 @@ absl::StatusOr<std::shared_ptr<const RegionHost>> RegionAccess::Host(const Link&
   const std::stop_callback cancel(deadline.stop, [&] { context.TryCancel(); });
   v1::GetServerInfoResponse info;
   ATTND_RETURN_IF_ERROR(FromGrpc(link.stub().GetServerInfo(&context, {}, &info)));
+  if (gpu_ != nullptr && std::ranges::count(info.features(), v1::FEATURE_CUDA_IPC) == 0) {
+    return NoCudaIpc();
+  }
   if (info.region_socket().empty()) {
     return absl::FailedPreconditionError(
         "shared_memory: the server offers no shared regions; start it with --region-socket");

@@ -4,19 +4,26 @@
 #include <memory>
 
 #include "absl/synchronization/mutex.h"
+#include "client/cpp/gpu_regions.h"
 #include "client/cpp/link.h"
 #include "client/cpp/region_pool.h"
 
 namespace attnd::client {
 
+// FAILED_PRECONDITION: the server has no CUDA IPC.
+absl::Status NoCudaIpc();
+
 // Thread-safe.
 class RegionAccess {
  public:
-  explicit RegionAccess(std::shared_ptr<RegionPool> pool) : pool_(std::move(pool)) {}
+  // `gpu` is null without cuda_ipc.
+  RegionAccess(std::shared_ptr<RegionPool> pool, GpuRegions* gpu)
+      : pool_(std::move(pool)), gpu_(gpu) {}
 
   const std::shared_ptr<RegionPool>& pool() const { return pool_; }
+  GpuRegions* gpu() const { return gpu_; }
 
-  // Asks the server, unless it is known. FAILED_PRECONDITION if it offers no regions.
+  // Asks the server, unless it is known. FAILED_PRECONDITION unless it offers these regions.
   absl::StatusOr<std::shared_ptr<const RegionHost>> Host(const Link& link, const Deadline& deadline)
       ABSL_LOCKS_EXCLUDED(mutex_);
   // Another server may answer by now.
@@ -24,6 +31,7 @@ class RegionAccess {
 
  private:
   const std::shared_ptr<RegionPool> pool_;
+  GpuRegions* const gpu_;
   absl::Mutex mutex_;
   std::shared_ptr<const RegionHost> host_ ABSL_GUARDED_BY(mutex_);
 };

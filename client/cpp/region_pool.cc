@@ -77,7 +77,9 @@ absl::StatusOr<std::shared_ptr<Registration>> RegionPool::Register(
     if (known != entry->by_socket.end()) return known->second;
     entry->registering = true;
   }
-  auto registration = Registration::Create(host.socket_path, *region, deadline);
+  v1::RegisterRegionRequest request;
+  request.set_size_bytes(static_cast<int64_t>(region->size()));
+  auto registration = Registration::Create(host.socket_path, request, region->file(), deadline);
   const absl::MutexLock lock(&mutex_);
   entry->registering = false;
   if (registration.ok()) entry->by_socket[host.socket_path] = *registration;

@@ -12,12 +12,6 @@
 
 namespace attnd::client {
 
-// One run of a server that offers regions.
-struct RegionHost {
-  std::string boot_id;
-  std::string socket_path;
-};
-
 // Making and pinning a region takes far longer than a call, so regions are kept and reused.
 // Thread-safe.
 class RegionPool {

@@ -178,7 +178,7 @@ absl::StatusOr<Result> ShardedCache::Attend(int layer, const Step& step,
   }
   state.length = length;
   state.greatest_length = std::max(state.greatest_length, length);
-  ReportAsOneBlock(*whole, options);
+  ReportAsOneBlock(whole->out, whole->lse, options);
   return whole;
 }
 

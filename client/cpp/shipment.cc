@@ -1,7 +1,6 @@
 #include "client/cpp/shipment.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "absl/strings/match.h"
@@ -14,23 +13,19 @@ namespace {
 // Other calls give their blocks back, and the server lets go of what was retired.
 constexpr absl::Duration kRoomInRegionsDelay = absl::Milliseconds(10);
 
-struct InputField {
-  InputBytes data;
-  v1::Tensor* tensor;  // Null where the request has none.
-  bool appended = false;
-};
-
-std::array<InputField, 5> InputFields(const Outgoing& from, v1::AttendRequest& to) {
-  return {{{from.q, to.has_q() ? to.mutable_q() : nullptr},
-           {from.k, to.has_k() ? to.mutable_k() : nullptr, to.has_cache()},
-           {from.v, to.has_v() ? to.mutable_v() : nullptr, to.has_cache()},
-           {from.bias, to.has_bias() ? to.mutable_bias() : nullptr},
-           {from.mask, to.has_mask() ? to.mutable_mask() : nullptr}}};
+// An append that was given up may yet happen, and must not take what the caller wrote since.
+bool IsAppended(const Outgoing& request, const Input& input) {
+  return request.header.has_cache() &&
+         (input.role == v1::TENSOR_ROLE_K || input.role == v1::TENSOR_ROLE_V);
 }
 
 }  // namespace
 
 Shipment::~Shipment() {
+  if (!gpu_uses_.empty()) {
+    gpu_uses_.clear();
+    regions_->gpu()->Sweep();
+  }
   if (uses_.empty()) return;
   uses_.clear();
   regions_->pool()->Sweep();
@@ -39,16 +34,19 @@ Shipment::~Shipment() {
 Outcome Shipment::Pack(const Link& link, const Deadline& deadline, Loan& loan,
                        OutgoingPayloads& payloads, v1::AttendRequest& message) {
   message = request_.header;
-  for (const auto& [data, tensor, appended] : InputFields(request_, message)) {
-    if (tensor == nullptr) continue;
-    const bool travels = regions_ == nullptr && !data.empty();
-    tensor->set_data(travels ? payloads.Add(loan.Lend(data, 0, data.size())) : "");
+  for (const Input& input : request_.inputs) {
+    std::string ticket;
+    if (regions_ == nullptr && !input.data.empty()) {
+      ticket = payloads.Add(loan.Lend(input.data, 0, input.data.size()));
+    }
+    InputField(message, input.role).set_data(std::move(ticket));
   }
   if (regions_ == nullptr) return {};
 
   const auto host = regions_->Host(link, deadline);
   if (!host.ok()) return {host.status()};
-  const absl::Status status = PlaceAll(**host, deadline, message);
+  absl::Status status = PlaceOnGpu(**host, deadline, message);
+  if (status.ok()) status = PlaceOnHost(**host, deadline, message);
   if (absl::IsResourceExhausted(status)) return {status, kRoomInRegionsDelay};
   if (status.ok()) return {};
   regions_->ForgetHost();
@@ -58,26 +56,52 @@ Outcome Shipment::Pack(const Link& link, const Deadline& deadline, Loan& loan,
   return {(*now)->boot_id == (*host)->boot_id ? status : absl::UnavailableError(status.message())};
 }
 
-absl::Status Shipment::PlaceAll(const RegionHost& host, const Deadline& deadline,
-                                v1::AttendRequest& message) {
-  RegionPool& pool = *regions_->pool();
-  ATTND_ASSIGN_OR_RETURN(const size_t out_bytes, ByteSize(request_.out, "out"));
-  ATTND_ASSIGN_OR_RETURN(const size_t lse_bytes, ByteSize(request_.lse, "lse"));
-  // An append that was given up may yet happen, and must not take what the caller wrote since.
-  const auto needs_copy = [&](const InputField& input) {
-    return !input.data.empty() && (input.appended || !pool.Find(input.data.front()));
+absl::Status Shipment::PlaceOnGpu(const RegionHost& host, const Deadline& deadline,
+                                  v1::AttendRequest& message) {
+  std::vector<GpuAllocation> allocations;
+  std::vector<v1::RegionSlice*> slices;
+  const auto add = [&](const GpuAllocation& gpu, const std::byte* data, v1::RegionSlice& slice) {
+    slice.set_offset(static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) - gpu.base));
+    allocations.push_back(gpu);
+    slices.push_back(&slice);
   };
-  const std::array inputs = InputFields(request_, message);
-  size_t needed = out_bytes + lse_bytes;
-  for (const InputField& input : inputs) needed += needs_copy(input) ? input.data.size() : 0;
+  for (const Input& input : request_.inputs) {
+    if (!input.gpu) continue;
+    add(*input.gpu, input.data.front().data(), *InputField(message, input.role).mutable_region());
+  }
+  const size_t inputs = slices.size();
+  for (const Output& output : request_.outputs) {
+    if (!output.gpu) continue;
+    add(*output.gpu, output.into.front().data(), OutputRegionField(message, output.role));
+  }
+  if (slices.empty()) return absl::OkStatus();
+  ATTND_ASSIGN_OR_RETURN(GpuRegions::Registrations registrations,
+                         regions_->gpu()->Register(allocations, host, deadline));
+  for (size_t i = 0; i < slices.size(); ++i) {
+    slices[i]->set_region_id(registrations[i]->id());
+    gpu_uses_.push_back({std::move(registrations[i]), /*written=*/i >= inputs});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Shipment::PlaceOnHost(const RegionHost& host, const Deadline& deadline,
+                                   v1::AttendRequest& message) {
+  RegionPool& pool = *regions_->pool();
+  const auto needs_copy = [&](const Input& input) {
+    return !input.gpu && !input.data.empty() &&
+           (IsAppended(request_, input) || !pool.Find(input.data.front()));
+  };
+  size_t needed = 0;
+  for (const Input& input : request_.inputs) needed += needs_copy(input) ? input.data.size() : 0;
+  for (const Output& output : request_.outputs) needed += output.gpu ? 0 : output.bytes();
   if (needed > pool.max_bytes()) {
     return absl::InvalidArgumentError(absl::StrCat("shared_memory: got tensors of ", needed,
                                                    " bytes, expected at most ", pool.max_bytes(),
                                                    " (max_region_bytes)"));
   }
 
-  for (const InputField& input : inputs) {
-    if (input.data.empty()) continue;
+  for (const Input& input : request_.inputs) {
+    if (input.gpu || input.data.empty()) continue;
     std::span<const std::byte> data = input.data.front();
     Block copy;
     if (needs_copy(input)) {
@@ -85,14 +109,19 @@ absl::Status Shipment::PlaceAll(const RegionHost& host, const Deadline& deadline
       std::memcpy(copy.get(), data.data(), data.size());
       data = {copy.get(), data.size()};
     }
-    ATTND_RETURN_IF_ERROR(Name(data, copy, host, deadline, *input.tensor->mutable_region()));
+    ATTND_RETURN_IF_ERROR(
+        Name(data, copy, host, deadline, *InputField(message, input.role).mutable_region()));
   }
-  if (out_bytes == 0) return absl::OkStatus();
-  ATTND_ASSIGN_OR_RETURN(out_, pool.Allocate(out_bytes));
-  ATTND_ASSIGN_OR_RETURN(lse_, pool.Allocate(lse_bytes));
-  ATTND_RETURN_IF_ERROR(
-      Name({out_.get(), out_bytes}, out_, host, deadline, *message.mutable_out_region()));
-  return Name({lse_.get(), lse_bytes}, lse_, host, deadline, *message.mutable_lse_region());
+  // Even where the caller names a place: only a block can be kept from reuse after a deadline.
+  for (size_t i = 0; i < output_blocks_.size(); ++i) {
+    const Output& output = request_.outputs[i];
+    if (output.gpu || output.bytes() == 0) continue;
+    Block& block = output_blocks_[i];
+    ATTND_ASSIGN_OR_RETURN(block, pool.Allocate(output.bytes()));
+    ATTND_RETURN_IF_ERROR(Name({block.get(), output.bytes()}, block, host, deadline,
+                               OutputRegionField(message, output.role)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Shipment::Name(std::span<const std::byte> data, Block block, const RegionHost& host,
@@ -109,28 +138,37 @@ absl::Status Shipment::Name(std::span<const std::byte> data, Block block, const 
 
 absl::StatusOr<Reply> Shipment::Unpack(const v1::AttendResponse& response,
                                        const IncomingPayloads& payloads) {
-  ATTND_RETURN_IF_ERROR(request_.CheckOutputs(response.out(), response.lse()));
+  Reply reply = {.stats = ToStats(response.stats()), .cache = response.cache()};
+  if (regions_ != nullptr) {
+    reply.transport = gpu_uses_.empty() ? Transport::kSharedMemory : Transport::kCudaIpc;
+  }
+  for (const Output& output : request_.outputs) {
+    ATTND_RETURN_IF_ERROR(request_.CheckOutput(output, OutputField(response, output.role)));
+  }
   if (!response.has_stats()) return BadReply("it has no stats");
-  Result result{.stats = ToStats(response.stats()),
-                .transport = regions_ != nullptr ? Transport::kSharedMemory : Transport::kUnary};
-  ATTND_ASSIGN_OR_RETURN(
-      result.out, TakeOutput("out", request_.out, out_, payloads.Pieces(response.out().data())));
-  ATTND_ASSIGN_OR_RETURN(
-      result.lse, TakeOutput("lse", request_.lse, lse_, payloads.Pieces(response.lse().data())));
-  return Reply{std::move(result), response.cache()};
+  for (size_t i = 0; i < output_blocks_.size(); ++i) {
+    const Output& output = request_.outputs[i];
+    const auto pieces = payloads.Pieces(OutputField(response, output.role).data());
+    ATTND_ASSIGN_OR_RETURN(reply.tensors.emplace_back(),
+                           TakeOutput(output, output_blocks_[i], pieces));
+  }
+  return reply;
 }
 
-absl::StatusOr<Tensor> Shipment::TakeOutput(const char* name, const TensorSpec& spec,
-                                            const Block& block,
+absl::StatusOr<Tensor> Shipment::TakeOutput(const Output& output, const Block& block,
                                             std::span<const std::string_view> pieces) const {
-  ATTND_ASSIGN_OR_RETURN(const size_t size, ByteSize(spec, name));
-  if (block && keep_in_region_) return Tensor::Adopt(spec, block, name);
+  if (output.gpu) return TensorFor(output, buffers_);
+  const char* const name = NameOf(output.role);
+  const size_t size = output.bytes();
+  if (block && keep_in_region_ && output.into.empty()) {
+    return Tensor::Adopt(output.spec, block, name);
+  }
   const std::string_view in_region(reinterpret_cast<const char*>(block.get()), block ? size : 0);
   if (block) pieces = {&in_region, 1};
   if (TotalSize(pieces) != size) {
     return BadReply(absl::StrCat(name, ": got ", TotalSize(pieces), " bytes, expected ", size));
   }
-  ATTND_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(spec, name));
+  ATTND_ASSIGN_OR_RETURN(Tensor tensor, TensorFor(output, buffers_));
   Scatter(pieces, tensor.mutable_data(), 0);
   return tensor;
 }
@@ -143,12 +181,16 @@ absl::Status Shipment::Refused(absl::Status status) {
   }
   regions_->ForgetHost();
   for (const Use& use : uses_) regions_->pool()->Retire(use.registration, nullptr);
+  for (const GpuUse& use : gpu_uses_) regions_->gpu()->Retire(use.registration);
   return absl::UnavailableError(status.message());
 }
 
 void Shipment::GiveUp() {
   for (const Use& use : uses_) {
     if (use.block) regions_->pool()->Retire(use.registration, use.block);
+  }
+  for (const GpuUse& use : gpu_uses_) {
+    if (use.written) regions_->gpu()->Retire(use.registration);
   }
   if (regions_ != nullptr) regions_->ForgetHost();
 }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "client/cpp/loan.h"
-#include "client/cpp/messages.h"
+#include "client/cpp/outgoing.h"
 #include "client/cpp/region_access.h"
 #include "proto/cpp/payloads.h"
 
@@ -15,8 +15,13 @@ namespace attnd::client {
 class Shipment {
  public:
   // `regions` is null for tensors that travel.
-  Shipment(const Outgoing& request, const CallOptions& options, RegionAccess* regions)
-      : request_(request), keep_in_region_(options.keep_in_region), regions_(regions) {}
+  Shipment(const Outgoing& request, const CallOptions& options, RegionAccess* regions,
+           BufferPool& buffers)
+      : request_(request),
+        keep_in_region_(options.keep_in_region),
+        regions_(regions),
+        buffers_(buffers),
+        output_blocks_(request.outputs.size()) {}
   Shipment(Shipment&&) = default;
   ~Shipment();
 
@@ -37,19 +42,27 @@ class Shipment {
     std::shared_ptr<Registration> registration;
     Block block;  // Null for the caller's own tensor.
   };
+  struct GpuUse {
+    std::shared_ptr<Registration> registration;
+    bool written = false;
+  };
 
-  absl::Status PlaceAll(const RegionHost& host, const Deadline& deadline,
-                        v1::AttendRequest& message);
+  absl::Status PlaceOnGpu(const RegionHost& host, const Deadline& deadline,
+                          v1::AttendRequest& message);
+  absl::Status PlaceOnHost(const RegionHost& host, const Deadline& deadline,
+                           v1::AttendRequest& message);
   absl::Status Name(std::span<const std::byte> data, Block block, const RegionHost& host,
                     const Deadline& deadline, v1::RegionSlice& slice);
-  absl::StatusOr<Tensor> TakeOutput(const char* name, const TensorSpec& spec, const Block& block,
+  absl::StatusOr<Tensor> TakeOutput(const Output& output, const Block& block,
                                     std::span<const std::string_view> pieces) const;
 
   const Outgoing& request_;
   const bool keep_in_region_;
   RegionAccess* const regions_;
+  BufferPool& buffers_;
   std::vector<Use> uses_;
-  Block out_, lse_;
+  std::vector<GpuUse> gpu_uses_;
+  std::vector<Block> output_blocks_;  // Null for an output that is not in a host region.
 };
 
 }  // namespace attnd::client

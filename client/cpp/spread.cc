@@ -51,18 +51,19 @@ Runs<Byte> Cut(TensorSpec& spec, Byte* data, int batch_axis, int head_axis, cons
   return Runs<Byte>(data == nullptr ? data : data + offset, rows, length, stride);
 }
 
-// For q, k, v, out and lse.
-template <typename Byte>
-Runs<Byte> CutTokens(TensorSpec& spec, Byte* data, const Grid& grid, const Share& share) {
-  return Cut(spec, data, 0, grid.ragged ? 1 : 2, grid, share);
+bool IsOverScores(Role role) {
+  return role == v1::TENSOR_ROLE_BIAS || role == v1::TENSOR_ROLE_MASK;
 }
 
-// For bias and mask, whose shapes are aligned at their last axis.
-InputBytes CutScores(std::optional<TensorSpec>& spec, const std::byte* data, const Grid& grid,
+template <typename Byte>
+Runs<Byte> CutTensor(Role role, TensorSpec& spec, Byte* data, const Grid& grid,
                      const Share& share) {
-  if (!spec) return {};
-  const auto rank = static_cast<int>(spec->shape.size());
-  return Cut(*spec, data, rank - 4, rank - 3, grid, share);
+  if (IsOverScores(role)) {  // Their shapes are aligned at the last axis.
+    const auto rank = static_cast<int>(spec.shape.size());
+    return Cut(spec, data, rank - 4, rank - 3, grid, share);
+  }
+  const bool has_tokens_and_batch = !grid.ragged && role != v1::TENSOR_ROLE_DSINKS;
+  return Cut(spec, data, 0, has_tokens_and_batch ? 2 : 1, grid, share);
 }
 
 // `values` is rows of one value for each head: a single row, or one for each sequence.
@@ -84,25 +85,25 @@ void CutPerEntry(std::vector<int64_t>& values, const Grid& grid, const Share& sh
   values = std::vector(first, first + share.entries);
 }
 
-Outgoing CutRequest(const Request& request, const Problem& problem, const Share& share,
-                    Priority priority, Result& result) {
+// The part's outputs go to their places in `results`.
+Outgoing CutRequest(Outgoing part, const Problem& problem, const Share& share,
+                    std::span<Tensor> results) {
   const Grid grid(problem);
-  ProblemSpec spec = problem.spec();
-  const auto data = [](const std::optional<TensorRef>& x) { return x ? x->data.data() : nullptr; };
-  Outgoing part = {.q = CutTokens(spec.q, request.q.data.data(), grid, share),
-                   .k = CutTokens(spec.k, request.k.data.data(), grid, share),
-                   .v = CutTokens(spec.v, request.v.data.data(), grid, share),
-                   .bias = CutScores(spec.bias, data(request.bias), grid, share),
-                   .mask = CutScores(spec.mask, data(request.mask), grid, share),
-                   .out = problem.out_spec(),
-                   .lse = problem.lse_spec()};
-  part.into = {.out = CutTokens(part.out, result.out.mutable_data().data(), grid, share),
-               .lse = CutTokens(part.lse, result.lse.mutable_data().data(), grid, share)};
-  CutPerHead(spec.options.alibi_slopes, grid, share);
-  CutPerHead(spec.options.sinks, grid, share);
-  CutPerEntry(spec.options.q_offset, grid, share);
-  CutPerEntry(spec.options.k_offset, grid, share);
-  part.header = ToHeader(spec, priority);
+  for (Input& input : part.inputs) {
+    input.data = CutTensor(input.role, input.spec, input.data.front().data(), grid, share);
+    SetSpec(input.spec, &InputField(part.header, input.role));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    Output& output = part.outputs[i];
+    output.into =
+        CutTensor(output.role, output.spec, results[i].mutable_data().data(), grid, share);
+  }
+  AttentionOptions options = problem.spec().options;
+  CutPerHead(options.alibi_slopes, grid, share);
+  CutPerHead(options.sinks, grid, share);
+  CutPerEntry(options.q_offset, grid, share);
+  CutPerEntry(options.k_offset, grid, share);
+  SetOptions(options, part.header.mutable_options());
   return part;
 }
 
@@ -118,13 +119,15 @@ void FaultInTurn([[maybe_unused]] std::span<std::byte> fresh, [[maybe_unused]] s
 #endif
 }
 
-int64_t BytesOf(const Problem& problem, const Grid& grid, const Share& share) {
-  const TensorBytes& bytes = problem.bytes();
-  const int64_t tokens = bytes.q + bytes.k + bytes.v + bytes.outputs();
-  std::optional<TensorSpec> bias = problem.spec().bias, mask = problem.spec().mask;
-  return tokens / (grid.entries * grid.kv_heads) * share.entries * share.kv_heads +
-         static_cast<int64_t>(CutScores(bias, nullptr, grid, share).size() +
-                              CutScores(mask, nullptr, grid, share).size());
+// Of inputs and outputs.
+int64_t BytesOf(const Outgoing& request, const Grid& grid, const Share& share) {
+  size_t bytes = 0;
+  const auto add = [&](Role role, TensorSpec spec) {
+    bytes += CutTensor<const std::byte>(role, spec, nullptr, grid, share).size();
+  };
+  for (const Input& input : request.inputs) add(input.role, input.spec);
+  for (const Output& output : request.outputs) add(output.role, output.spec);
+  return static_cast<int64_t>(bytes);
 }
 
 // The last share is the largest.
@@ -142,19 +145,19 @@ std::vector<Share> Divide(const Grid& grid, int64_t by_entry, int64_t by_head) {
 
 }  // namespace
 
-std::vector<Share> PlanShares(const Problem& problem, int most) {
+std::vector<Share> PlanShares(const Outgoing& request, const Problem& problem, int most) {
   const Grid grid(problem);
   std::vector<Share> best = Divide(grid, 1, 1);
-  const int64_t whole = problem.bytes().inputs() + problem.bytes().outputs();
+  if (problem.bytes().out == 0 || request.MessageBytes() < kLeastShareBytes) return best;
+  const int64_t whole = BytesOf(request, grid, best[0]);
   const int64_t limit = std::min<int64_t>(most, whole / kLeastShareBytes);
-  if (limit < 2 || problem.bytes().out == 0) return best;
   // The largest share sets the time. Among equals, whole entries win: they need no gathering.
   for (int64_t by_head = 1; by_head <= std::min(limit, grid.kv_heads); ++by_head) {
     for (int64_t by_entry = 1; by_entry <= std::min(limit / by_head, grid.entries); ++by_entry) {
       std::vector<Share> shares = Divide(grid, by_entry, by_head);
-      if (BytesOf(problem, grid, shares.back()) >= BytesOf(problem, grid, best.back())) continue;
+      if (BytesOf(request, grid, shares.back()) >= BytesOf(request, grid, best.back())) continue;
       int64_t total = 0;
-      for (const Share& share : shares) total += BytesOf(problem, grid, share);
+      for (const Share& share : shares) total += BytesOf(request, grid, share);
       if (static_cast<double>(total) <= kMostGrowth * static_cast<double>(whole)) {
         best = std::move(shares);
       }
@@ -163,13 +166,15 @@ std::vector<Share> PlanShares(const Problem& problem, int most) {
   return best;
 }
 
-absl::StatusOr<Result> SendSpread(const Request& request, const Problem& problem,
-                                  std::span<const Share> shares,
-                                  std::span<Connection* const> connections,
-                                  const CallOptions& options) {
-  Result result = {.transport = Transport::kStream, .parts = static_cast<int>(shares.size())};
-  ATTND_ASSIGN_OR_RETURN(result.out, Tensor::Allocate(problem.out_spec(), "out"));
-  ATTND_ASSIGN_OR_RETURN(result.lse, Tensor::Allocate(problem.lse_spec(), "lse"));
+absl::StatusOr<Reply> SendSpread(const Outgoing& request, const Problem& problem,
+                                 std::span<const Share> shares,
+                                 std::span<Connection* const> connections,
+                                 const CallOptions& options) {
+  Reply result = {.transport = Transport::kStream, .parts = static_cast<int>(shares.size())};
+  for (const Output& output : request.outputs) {
+    ATTND_ASSIGN_OR_RETURN(result.tensors.emplace_back(),
+                           TensorFor(output, connections[0]->buffers()));
+  }
   std::stop_source failed;
   const std::stop_callback forward(options.stop, [&] { failed.request_stop(); });
   const Deadline deadline = {Deadline::Of(options).time, failed.get_token()};
@@ -179,8 +184,10 @@ absl::StatusOr<Result> SendSpread(const Request& request, const Problem& problem
   std::vector<absl::StatusOr<Reply>> replies(shares.size());
   absl::Status first_failure;
   const auto send = [&](size_t i, bool wait_for_room) {
-    Outgoing part = CutRequest(request, problem, shares[i], options.priority, result);
-    part.into->on_accepted = [&] { FaultInTurn(result.out.mutable_data(), i, shares.size()); };
+    Outgoing part = CutRequest(request, problem, shares[i], result.tensors);
+    part.on_accepted = [&] {
+      for (Tensor& tensor : result.tensors) FaultInTurn(tensor.mutable_data(), i, shares.size());
+    };
     replies[i] = connections[i]->Send(part, streamed, deadline, wait_for_room);
     const absl::Status& status = replies[i].status();
     if (status.ok() || absl::IsResourceExhausted(status)) return;
@@ -201,8 +208,8 @@ absl::StatusOr<Result> SendSpread(const Request& request, const Problem& problem
     const absl::StatusOr<Reply>& reply = replies[i];
     if (absl::IsResourceExhausted(reply.status())) send(i, true);
     ATTND_RETURN_IF_ERROR(reply.status());
-    AddStats(reply->result.stats, result.stats);
-    result.retries = std::max(result.retries, reply->result.retries);
+    AddStats(reply->stats, result.stats);
+    result.retries = std::max(result.retries, reply->retries);
   }
   return result;
 }

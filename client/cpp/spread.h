@@ -15,13 +15,14 @@ struct Share {
 };
 
 // At most `most` shares that cover the problem once. A single one where spreading wouldn't pay.
-std::vector<Share> PlanShares(const Problem& problem, int most);
+// `problem` is the request's, or that of its forward pass.
+std::vector<Share> PlanShares(const Outgoing& request, const Problem& problem, int most);
 
 // Streams each share on a connection and a thread of its own. Those that find no room follow
 // one by one, and any other failure ends them all.
-absl::StatusOr<Result> SendSpread(const Request& request, const Problem& problem,
-                                  std::span<const Share> shares,
-                                  std::span<Connection* const> connections,
-                                  const CallOptions& options);
+absl::StatusOr<Reply> SendSpread(const Outgoing& request, const Problem& problem,
+                                 std::span<const Share> shares,
+                                 std::span<Connection* const> connections,
+                                 const CallOptions& options);
 
 }  // namespace attnd::client

@@ -31,52 +31,48 @@ grpc::ByteBuffer EncodeHeader(const v1::AttendRequest& header) {
   return {&slice, 1};
 }
 
-// Cuts the inputs into chunks: bias and mask first, then q, k and v, always of the one that is
-// furthest behind, so that the three move through the tokens together.
+// Cuts the inputs into chunks: bias and mask first, then always of the one that is furthest
+// behind, so that the others move through the tokens together.
 class Upload {
  public:
   Upload(const Outgoing& request, size_t chunk_bytes, Loan& loan)
-      : chunk_bytes_(chunk_bytes),
-        loan_(loan),
-        inputs_{{v1::TENSOR_ROLE_BIAS, request.bias, true},
-                {v1::TENSOR_ROLE_MASK, request.mask, true},
-                {v1::TENSOR_ROLE_Q, request.q},
-                {v1::TENSOR_ROLE_K, request.k},
-                {v1::TENSOR_ROLE_V, request.v}} {}
+      : chunk_bytes_(chunk_bytes), loan_(loan) {
+    for (const Input& input : request.inputs) sources_.push_back({input.role, input.data});
+  }
 
   // Nothing once all was sent.
   std::optional<grpc::ByteBuffer> Next() {
-    std::erase_if(inputs_, [](const Input& input) { return input.sent == input.data.size(); });
-    if (inputs_.empty()) return std::nullopt;
-    Input& input = *std::ranges::min_element(inputs_, {}, &Input::Progress);
-    const size_t offset = input.sent;
-    input.sent = std::min(offset + chunk_bytes_, input.data.size());
-    return EncodeChunk(input.role, offset, loan_.Lend(input.data, offset, input.sent - offset));
+    std::erase_if(sources_, [](const Source& each) { return each.sent == each.data.size(); });
+    if (sources_.empty()) return std::nullopt;
+    Source& next = *std::ranges::min_element(sources_, {}, &Source::Progress);
+    const size_t offset = next.sent;
+    next.sent = std::min(offset + chunk_bytes_, next.data.size());
+    return EncodeChunk(next.role, offset, loan_.Lend(next.data, offset, next.sent - offset));
   }
 
  private:
-  struct Input {
-    v1::TensorRole role;
+  struct Source {
+    Role role;
     InputBytes data;
-    bool goes_first = false;
     size_t sent = 0;
 
     double Progress() const {
-      return goes_first ? -1 : static_cast<double>(sent) / static_cast<double>(data.size());
+      if (role == v1::TENSOR_ROLE_BIAS || role == v1::TENSOR_ROLE_MASK) return -1;
+      return static_cast<double>(sent) / static_cast<double>(data.size());
     }
   };
 
   const size_t chunk_bytes_;
   Loan& loan_;
-  std::vector<Input> inputs_;
+  std::vector<Source> sources_;
 };
 
 // Builds the result from the server's messages, and holds them to the contract: `accepted`, then
-// every byte of out and lse once and in order, then `stats`.
+// every byte of each output once and in order, then `stats`.
 class Download {
  public:
-  Download(const Outgoing& request, const CallOptions& options)
-      : request_(request), options_(options) {}
+  Download(const Outgoing& request, const CallOptions& options, BufferPool& buffers)
+      : request_(request), options_(options), buffers_(buffers) {}
 
   absl::Status Add(const grpc::ByteBuffer& bytes) {
     v1::AttendStreamResponse message;
@@ -96,80 +92,75 @@ class Download {
 
   absl::StatusOr<Reply> Finish() {
     if (!stats_) return BadReply("the stream ended without stats");
-    for (const Output* output : {&out_, &lse_}) {
-      if (output->received == output->bytes.size()) continue;
-      return BadReply(absl::StrCat(output->name, ": got ", output->received, " bytes, expected ",
-                                   output->bytes.size()));
+    for (const Sink& sink : sinks_) {
+      if (sink.received == sink.bytes.size()) continue;
+      return BadReply(absl::StrCat(NameOf(sink.role), ": got ", sink.received, " bytes, expected ",
+                                   sink.bytes.size()));
     }
-    return Reply{
-        {std::move(out_.tensor), std::move(lse_.tensor), *std::move(stats_), Transport::kStream},
-        cache_};
+    reply_.stats = *std::move(stats_);
+    return std::move(reply_);
   }
 
  private:
-  struct Output {
-    const char* name;
-    Tensor tensor;  // Empty where the request names a destination.
+  struct Sink {
+    Role role;
     OutputBytes bytes;
     size_t received = 0;
   };
 
   absl::Status Accept(const v1::AttendStreamResponse::Accepted& accepted) {
     accepted_ = true;
-    cache_ = accepted.cache();
-    ATTND_RETURN_IF_ERROR(request_.CheckOutputs(accepted.out(), accepted.lse()));
-    if (const std::optional<Destination>& into = request_.into) {
-      out_.bytes = into->out;
-      lse_.bytes = into->lse;
-      into->on_accepted();
-      return absl::OkStatus();
+    reply_.cache = accepted.cache();
+    for (const Output& output : request_.outputs) {
+      ATTND_RETURN_IF_ERROR(request_.CheckOutput(output, OutputField(accepted, output.role)));
+      ATTND_ASSIGN_OR_RETURN(reply_.tensors.emplace_back(), TensorFor(output, buffers_));
+      sinks_.push_back(
+          {output.role, output.into.empty() ? reply_.tensors.back().mutable_data() : output.into});
     }
-    ATTND_ASSIGN_OR_RETURN(out_.tensor, Tensor::Allocate(request_.out, out_.name));
-    ATTND_ASSIGN_OR_RETURN(lse_.tensor, Tensor::Allocate(request_.lse, lse_.name));
-    out_.bytes = out_.tensor.mutable_data();
-    lse_.bytes = lse_.tensor.mutable_data();
+    if (request_.on_accepted) request_.on_accepted();
     return absl::OkStatus();
   }
 
   absl::Status AddChunk(const v1::TensorChunk& chunk, std::span<const std::string_view> data) {
-    if (chunk.role() != v1::TENSOR_ROLE_OUT && chunk.role() != v1::TENSOR_ROLE_LSE) {
+    const auto sink = std::ranges::find(sinks_, chunk.role(), &Sink::role);
+    if (sink == sinks_.end()) {
       return BadReply(absl::StrCat("a chunk of ", v1::TensorRole_Name(chunk.role())));
     }
-    Output& output = chunk.role() == v1::TENSOR_ROLE_OUT ? out_ : lse_;
-    const size_t size = TotalSize(data), room = output.bytes.size() - output.received;
-    if (chunk.offset() != static_cast<int64_t>(output.received) || size > room) {
-      return BadReply(absl::StrCat(output.name, ": got ", size, " bytes at offset ", chunk.offset(),
-                                   ", expected at most ", room, " at offset ", output.received));
+    const size_t size = TotalSize(data), room = sink->bytes.size() - sink->received;
+    if (chunk.offset() != static_cast<int64_t>(sink->received) || size > room) {
+      return BadReply(absl::StrCat(NameOf(sink->role), ": got ", size, " bytes at offset ",
+                                   chunk.offset(), ", expected at most ", room, " at offset ",
+                                   sink->received));
     }
-    Scatter(data, output.bytes, output.received);
-    output.received += size;
+    Scatter(data, sink->bytes, sink->received);
+    sink->received += size;
     if (options_.on_block) ReportWholeTokens();
     return absl::OkStatus();
   }
 
+  // Only a forward request that is not spread has on_block.
   void ReportWholeTokens() {
-    const TensorSpec& spec = request_.out;
-    const int64_t heads = request_.lse.shape.back();
-    const int64_t out_stride = heads * spec.shape.back() * SizeOf(spec.dtype);
+    const Tensor &out = reply_.tensors[0], &lse = reply_.tensors[1];
+    const int64_t heads = lse.spec().shape.back();
+    const int64_t out_stride = heads * out.spec().shape.back() * SizeOf(out.spec().dtype);
     const int64_t lse_stride = heads * SizeOf(DType::kFloat32);
     const int64_t first = reported_tokens_;
-    reported_tokens_ = std::min(static_cast<int64_t>(out_.received) / out_stride,
-                                static_cast<int64_t>(lse_.received) / lse_stride);
+    reported_tokens_ = std::min(static_cast<int64_t>(sinks_[0].received) / out_stride,
+                                static_cast<int64_t>(sinks_[1].received) / lse_stride);
     const int64_t tokens = reported_tokens_ - first;
     if (tokens == 0) return;
-    options_.on_block({first, tokens,
-                       out_.tensor.data().subspan(first * out_stride, tokens * out_stride),
-                       lse_.tensor.data().subspan(first * lse_stride, tokens * lse_stride)});
+    options_.on_block({first, tokens, out.data().subspan(first * out_stride, tokens * out_stride),
+                       lse.data().subspan(first * lse_stride, tokens * lse_stride)});
   }
 
   const Outgoing& request_;
   const CallOptions& options_;
+  BufferPool& buffers_;
   bool accepted_ = false;
-  Output out_{"out"};
-  Output lse_{"lse"};
+  std::vector<Sink> sinks_;
   int64_t reported_tokens_ = 0;
   std::optional<Stats> stats_;
-  v1::CacheProgress cache_;
+  Reply reply_ = {.transport = Transport::kStream};
 };
 
 // A call with a completion queue of its own. Its destructor ends whatever is still pending, so an
@@ -251,9 +242,9 @@ class Stream {
 
 absl::StatusOr<Reply> StreamCall(const std::shared_ptr<grpc::Channel>& channel,
                                  grpc::ClientContext& context, const Outgoing& request,
-                                 const CallOptions& options, Loan& loan) {
+                                 const CallOptions& options, Loan& loan, BufferPool& buffers) {
   Upload upload(request, options.chunk_bytes, loan);
-  Download download(request, options);
+  Download download(request, options, buffers);
   const grpc::ByteBuffer header = EncodeHeader(request.header);
   ATTND_RETURN_IF_ERROR(Stream(channel, context).Run(header, upload, download));
   return download.Finish();

@@ -100,6 +100,40 @@ TEST_F(ClientTest, ReturnsWhatTheServerSent) {
   }
 }
 
+TEST_F(ClientTest, WritesToThePlacesThatTheCallerNames) {
+  for (const CallOptions& transport : BothTransports()) {
+    std::vector<std::byte> memory(16);
+    request_.into = {std::span(memory).first(8), std::span(memory).last(8)};
+    EXPECT_EQ(Call(transport).value().out.data().data(), memory.data());
+    EXPECT_EQ(Text(memory), "AAAABBBBaaaabbbb");
+  }
+  const auto expect_refusal = [&](OutputPlaces into, const std::string& text) {
+    request_.into = into;
+    ExpectError(Call().status(), StatusCode::kInvalidArgument, text);
+  };
+  std::vector<std::byte> memory(16);
+  const std::span all(memory);
+  expect_refusal({.out = all}, "into.out: got 16 bytes, expected 8");
+  expect_refusal({.lse = all.subspan(1, 8)}, "into.lse: got an unaligned address");
+  expect_refusal({all.first(8), all.subspan(4, 8)}, "into.lse: got memory that overlaps out");
+  expect_refusal({.out = zeros_}, "into.out: got memory that overlaps q");
+}
+
+TEST_F(ClientTest, SaysWhenAServerHasNoBackwardPass) {
+  BackwardRequest backward = {request_, request_.q, request_.q, Zeros({1, 2, 1})};
+  const Client client = Client::Connect(server_.address()).value();
+  for (const CallOptions& transport : BothTransports()) {  // It answers the forward request.
+    ExpectError(client.AttentionBackward(backward, transport).status(), StatusCode::kUnimplemented,
+                "has no backward pass");
+  }
+  EXPECT_FALSE(server_.unary_request.backward().has_deterministic());
+  Refuse(1, "", grpc::UNIMPLEMENTED);
+  backward.deterministic = false;
+  ExpectError(client.AttentionBackward(backward).status(), StatusCode::kUnimplemented,
+              "has no backward pass");
+  EXPECT_TRUE(server_.unary_request.backward().has_deterministic());
+}
+
 TEST_F(ClientTest, StreamsWhenTheRequestOrTheReplyIsLarge) {
   EXPECT_EQ(Call().value().transport, Transport::kUnary);
   Prepare("AAAA", "aaaa", /*keys=*/1 << 19);

@@ -9,7 +9,8 @@ namespace {
 
 TEST(Loan, LendsInPlaceAndEndsOnlyWhenTheSliceIsBack) {
   const std::vector<std::byte> data(1 << 20);
-  auto loan = std::make_unique<Loan>(CallOptions());
+  BufferPool buffers(0);
+  auto loan = std::make_unique<Loan>(CallOptions(), buffers);
   std::vector<grpc::Slice> slices = loan->Lend(std::span(data), 100, 1 << 19);
   ASSERT_EQ(slices.size(), 1);
   EXPECT_EQ(static_cast<const void*>(slices[0].begin()), &data[100]);
@@ -21,11 +22,12 @@ TEST(Loan, LendsInPlaceAndEndsOnlyWhenTheSliceIsBack) {
 
 TEST(Loan, CopiesForACallThatMayBeGivenUp) {
   const std::stop_source stop;
+  const auto buffers = std::make_shared<BufferPool>(1 << 20);
   for (const CallOptions& options :
        {CallOptions{.timeout = absl::Hours(1)}, CallOptions{.stop = stop.get_token()}}) {
     std::vector<std::byte> data(1 << 20, std::byte{1});
     const std::vector<grpc::Slice> slices =
-        Loan(options).Lend(std::span<const std::byte>(data), 0, data.size());
+        Loan(options, *buffers).Lend(std::span<const std::byte>(data), 0, data.size());
     std::ranges::fill(data, std::byte{2});
     EXPECT_EQ(std::count(slices.at(0).begin(), slices.at(0).end(), 1), data.size());
   }

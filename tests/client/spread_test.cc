@@ -13,7 +13,11 @@ std::string SharesOf(int64_t batch, int64_t tokens, int64_t kv_heads, int most,
                      std::optional<TensorSpec> bias = {}) {
   const TensorSpec x = {DType::kFloat32, {batch, tokens, kv_heads, 128}};
   std::string text;
-  for (const Share& share : PlanShares(Problem::Create({x, x, x, bias}).value(), most)) {
+  const Problem problem = Problem::Create({x, x, x, bias}).value();
+  Request request = {{x}, {x}, {x}};
+  if (bias) request.bias = {*bias};
+  const Outgoing outgoing = ToOutgoing(request, problem, Priority::kNormal);
+  for (const Share& share : PlanShares(outgoing, problem, most)) {
     text += std::to_string(share.entries) + "x" + std::to_string(share.kv_heads) + " ";
   }
   return text;

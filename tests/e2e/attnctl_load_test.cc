@@ -75,6 +75,21 @@ TEST_F(AttnctlLoad, ReportsAsATableAsCsvAndAsAPage) {
                                               Not(HasSubstr("<load>")), Not(HasSubstr("://"))));
 }
 
+TEST_F(AttnctlLoad, SendsBackwardRequestsAndChecksTheirGradients) {
+  const std::string backward = load_ + "--workload backward --heads 2 --kv-heads 1 --head-dim 16 ";
+  for (const char* more : {"--q-len 40 --batch 2 --sinks 0.5,-1 --causal --transport stream",
+                           "--cu-seqlens-q 0,9,30 --cu-seqlens-k 0,20,25 --nondeterministic"}) {
+    const Json report = CallJson(backward + "--requests 6 --concurrency 2 " + more);
+    EXPECT_EQ(report["workload"], "backward");
+    const Json& verification = report["steps"][0]["verification"];
+    EXPECT_EQ(verification["checked"], 6);
+    EXPECT_GT(verification["worst_share"], 0);
+  }
+  EXPECT_THAT(Call(backward + "--requests 1 --q-len 8000 --causal --window-left 1").out,
+              HasSubstr("No answer was verified"));
+  EXPECT_THAT(Call(load_ + "--nondeterministic", 2).err, HasSubstr("--workload backward"));
+}
+
 TEST_F(AttnctlLoad, MixesLengthsByTheirWeights) {
   const Json report = CallJson(
       load_ +

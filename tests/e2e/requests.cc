@@ -16,6 +16,14 @@ client::Request RequestOf(const test::Case& c) {
   return request;
 }
 
+client::BackwardRequest RequestOf(const test::BackwardCase& c) {
+  const BackwardSpec spec = test::MakeBackwardSpec(c.forward.spec);
+  return {.forward = RequestOf(c.forward),
+          .dout = {spec.dout, c.dout},
+          .out = {spec.out, c.result.out},
+          .lse = {spec.lse, std::as_bytes(std::span(c.result.lse))}};
+}
+
 client::CallOptions Unary() { return {.transport = client::Transport::kUnary}; }
 
 client::CallOptions Streamed(int64_t chunk_bytes) {
@@ -35,6 +43,29 @@ Answer ToAnswer(const test::Case& c, const absl::StatusOr<client::Result>& resul
 
 Answer Send(const client::Client& client, const test::Case& c, const client::CallOptions& options) {
   return ToAnswer(c, client.Attention(RequestOf(c), options));
+}
+
+test::BackwardCase WithForwardPass(const client::Client& client, test::Case c) {
+  test::Result result = Send(client, c);
+  return test::MakeBackwardCase(std::move(c), std::move(result));
+}
+
+test::Gradients ToGradients(const test::BackwardCase& c,
+                            const absl::StatusOr<client::Gradients>& gradients) {
+  if (!gradients.ok()) {
+    ADD_FAILURE() << c.forward.Describe() << "\n" << gradients.status();
+    return {};
+  }
+  const auto bytes = [](const client::Tensor& tensor) {
+    return test::Bytes(tensor.data().data(), tensor.data().data() + tensor.data().size());
+  };
+  return {bytes(gradients->dq), bytes(gradients->dk), bytes(gradients->dv),
+          bytes(gradients->dsinks_shares)};
+}
+
+test::Gradients Send(const client::Client& client, const test::BackwardCase& c,
+                     const client::CallOptions& options) {
+  return ToGradients(c, client.AttentionBackward(RequestOf(c), options));
 }
 
 void ExpectFailure(const absl::Status& status, absl::StatusCode code, const std::string& text) {

@@ -5,12 +5,13 @@
 #include <string>
 
 #include "attnd/client/client.h"
-#include "tests/support/case.h"
+#include "tests/support/backward_case.h"
 
 namespace attnd::e2e {
 
 // Points into `c`.
 client::Request RequestOf(const test::Case& c);
+client::BackwardRequest RequestOf(const test::BackwardCase& c);
 
 client::CallOptions Unary();
 client::CallOptions Streamed(int64_t chunk_bytes = client::CallOptions().chunk_bytes);
@@ -23,6 +24,15 @@ struct Answer : test::Result {
 Answer ToAnswer(const test::Case& c, const absl::StatusOr<client::Result>& result);
 Answer Send(const client::Client& client, const test::Case& c,
             const client::CallOptions& options = {});
+
+// With out and lse from the server.
+test::BackwardCase WithForwardPass(const client::Client& client, test::Case c);
+
+// A call that fails is a failure of the test.
+test::Gradients ToGradients(const test::BackwardCase& c,
+                            const absl::StatusOr<client::Gradients>& gradients);
+test::Gradients Send(const client::Client& client, const test::BackwardCase& c,
+                     const client::CallOptions& options = {});
 
 // The message must hold `text`.
 void ExpectFailure(const absl::Status& status, absl::StatusCode code, const std::string& text = "");

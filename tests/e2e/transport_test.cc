@@ -102,6 +102,36 @@ void CheckStatelessTransports(const Server& server) {
   }
 }
 
+void CheckBackwardTransports(const Server& server) {
+  using enum client::Transport;
+  const client::Client single = ClientOf(server, {.connections = 1});
+  const client::Client spread = ClientOf(server, {.connections = 4});
+  const client::Client shared = ClientOf(server, {.shared_memory = true});
+  for (test::Case& forward : LargeCases()) {
+    forward.spec.options.sinks = Ramp(static_cast<int>(forward.spec.q.shape.end()[-2]));
+    const test::BackwardCase c = WithForwardPass(spread, std::move(forward));
+    const test::Gradients expected = Send(single, c);
+    const absl::StatusOr<client::Gradients> parts = spread.AttentionBackward(RequestOf(c));
+    EXPECT_EQ(test::BitDifference(c, ToGradients(c, parts), expected), "");
+    EXPECT_GE(parts.value().parts, 3) << c.forward.Describe();
+
+    client::BackwardRequest request = RequestOf(c);
+    const client::Tensor dout = SharedCopy(shared, request.dout);
+    test::Bytes dk(c.forward.k.size());
+    request.dout = dout.ref();
+    request.into.dk = dk;
+    const auto in_region = shared.AttentionBackward(request, {.keep_in_region = true});
+    EXPECT_EQ(test::BitDifference(c, ToGradients(c, in_region), expected), "");
+    EXPECT_EQ(in_region.value().transport, kSharedMemory);
+    EXPECT_TRUE(dk == expected.dk);
+  }
+  for (const auto [q_len, kv_len] : {std::array{0, 5}, {5, 0}, {70, 90}}) {
+    const test::BackwardCase c =
+        WithForwardPass(single, test::RandomCase({DType::kFloat16, 2, q_len, kv_len, 4, 2}));
+    EXPECT_EQ(test::BitDifference(c, Send(shared, c), Send(single, c, Streamed())), "");
+  }
+}
+
 // The first step is past 8 MiB, and so takes several rounds through its region.
 void CheckCacheTransports(const Server& server) {
   const client::CacheOptions options = {
@@ -136,6 +166,11 @@ TEST_P(OnDevice, EveryTransportGivesTheSameBits) {
   const Server own(RegionFlags(device(), dir));
   CheckStatelessTransports(own);
   CheckCacheTransports(own);
+}
+
+TEST_P(OnDevice, EveryTransportGivesTheSameBackwardBits) {
+  const TempDir dir;
+  CheckBackwardTransports(Server(RegionFlags(device(), dir)));
 }
 
 TEST_P(OnDevice, TheStreamTransportTakesNoHostMemoryForALongerRequest) {

@@ -13,6 +13,16 @@
 namespace attnd::e2e {
 namespace {
 
+// It need not be valid, and has no bias or mask.
+v1::AttendRequest HeaderOf(const test::Case& c) {
+  v1::AttendRequest header;
+  client::SetSpec(c.spec.q, header.mutable_q());
+  client::SetSpec(c.spec.k, header.mutable_k());
+  client::SetSpec(c.spec.v, header.mutable_v());
+  client::SetOptions(c.spec.options, header.mutable_options());
+  return header;
+}
+
 using ::testing::HasSubstr;
 
 std::shared_ptr<grpc::Channel> Channel(const Server& server) {
@@ -27,7 +37,7 @@ class RawStream {
     context_.set_deadline(std::chrono::system_clock::now() + std::chrono::minutes(2));
     call_ = stub_->AttendStream(&context_);
     v1::AttendStreamRequest message;
-    *message.mutable_header() = client::ToHeader(c.spec, client::Priority::kNormal);
+    *message.mutable_header() = HeaderOf(c);
     call_->Write(message);
   }
   ~RawStream() { context_.TryCancel(); }
@@ -136,7 +146,7 @@ TEST_P(OnDevice, BadRequestsFailAloneBesideAStreamInProgress) {
   ExpectInvalid(cut_short.Finish(), std::to_string(c.q.size()));
   RawStream(server(), c).WriteHalf(0);  // Its client vanishes.
 
-  v1::AttendRequest short_data = client::ToHeader(c.spec, client::Priority::kNormal);
+  v1::AttendRequest short_data = HeaderOf(c);
   short_data.mutable_q()->set_data(c.q.data(), c.q.size());
   short_data.mutable_k()->set_data(c.k.data(), c.k.size());
   short_data.mutable_v()->set_data("short");

@@ -27,8 +27,9 @@ void AddWorkloadFlags(CLI::App& command, LoadOptions& options) {
   AddChoice(group, "--workload", options.workload,
             {{"prefill", WorkloadKind::kPrefill},
              {"mixed", WorkloadKind::kMixed},
-             {"decode", WorkloadKind::kDecode}},
-            "One shape (the default), several lengths, or steps on caches");
+             {"decode", WorkloadKind::kDecode},
+             {"backward", WorkloadKind::kBackward}},
+            "One shape (the default), several lengths, steps on caches, or gradients");
   group
       .add_option_function<std::string>(
           "--lengths", [&](const std::string& text) { options.lengths = ParseLengths(text); },
@@ -37,6 +38,9 @@ void AddWorkloadFlags(CLI::App& command, LoadOptions& options) {
   group.add_option("--decode-steps", options.decode_steps, "Steps before a cache is cut back")
       ->check(Count(1 << 20))
       ->capture_default_str();
+  group.add_flag_callback(
+      "--nondeterministic", [&] { options.deterministic = false; },
+      "Let a GPU sum a backward request's dq in any order");
 }
 
 void AddPaceFlags(CLI::App& command, LoadOptions& options) {
@@ -104,8 +108,11 @@ void SettleLoadFlags(const CLI::App& command, LoadOptions& options) {
     }
   };
   if (given("--lengths") && !given("--workload")) options.workload = WorkloadKind::kMixed;
-  if (options.workload != WorkloadKind::kPrefill) {
-    refuse({"--cu-seqlens-q", "--cu-seqlens-k"}, "only for --workload prefill");
+  if (options.workload == WorkloadKind::kMixed || options.workload == WorkloadKind::kDecode) {
+    refuse({"--cu-seqlens-q", "--cu-seqlens-k"}, "only for --workload prefill or backward");
+  }
+  if (options.workload != WorkloadKind::kBackward) {
+    refuse({"--nondeterministic"}, "only for --workload backward");
   }
   if (options.workload == WorkloadKind::kMixed) {
     refuse({"--q-len"}, "the mixed workload takes --lengths instead");

@@ -42,6 +42,7 @@ std::vector<Finding> FindingsOf(const LoadReport& report) {
   for (const LoadStep* step : SortedSteps(report)) {
     if (!step->warnings.empty()) doubtful.push_back(FormatNumber(PaceOf(*step)));
     all.checked += step->verification.checked;
+    all.too_large += step->verification.too_large;
     all.wrong += step->verification.wrong;
     all.worst_share = std::max(all.worst_share, step->verification.worst_share);
     if (all.failure.empty()) all.failure = step->verification.failure;
@@ -49,6 +50,11 @@ std::vector<Finding> FindingsOf(const LoadReport& report) {
     missed += step->missed_a_goal();
   }
 
+  if (all.too_large > 0) {
+    findings.push_back(
+        {Tone::kWarning,
+         "No answer was verified: the float64 reference would take minutes for this shape."});
+  }
   if (report.steps.size() == 1) {
     for (const std::string& warning : report.steps[0].warnings)
       findings.push_back({Tone::kWarning, warning});

@@ -19,6 +19,9 @@ double CpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
 absl::StatusOr<std::unique_ptr<Workload>> MakeWorkload(const LoadOptions& options) {
   if (options.workload == WorkloadKind::kDecode)
     return MakeDecode(options.inputs, options.decode_steps);
+  if (options.workload == WorkloadKind::kBackward) {
+    return MakeBackward(options.inputs, options.deterministic);
+  }
   return MakePrefill(options.inputs, options.lengths);
 }
 
@@ -65,9 +68,7 @@ class Stepper {
 
     // Only now, since the reference would take CPUs from the load.
     const Progress progress([&] { return label + ": verifying"; });
-    for (Answer& answer : recorder.TakeSamples()) {
-      step.verification.Check(workload_.RequestFor(answer), answer.result);
-    }
+    for (Answer& answer : recorder.TakeSamples()) workload_.Verify(answer, step.verification);
     return step;
   }
 

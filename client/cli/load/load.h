@@ -17,13 +17,14 @@ namespace attnd::cli {
 inline constexpr double kLeastRate = 1e-3;
 inline constexpr double kMostRate = 1e6;
 
-enum class WorkloadKind : uint8_t { kPrefill, kMixed, kDecode };
+enum class WorkloadKind : uint8_t { kPrefill, kMixed, kDecode, kBackward };
 
 struct LoadOptions {
   WorkloadKind workload = WorkloadKind::kPrefill;
   InputOptions inputs;
   std::vector<WeightedLength> lengths;  // Of kMixed.
   int decode_steps = 128;               // Of kDecode.
+  bool deterministic = true;            // Of kBackward.
 
   // A retry would hide a refusal inside a latency, and a request that is spread has no first block.
   client::ClientOptions connection = {.max_retries = 0, .connections = 1};

@@ -19,18 +19,8 @@ class PrefillWorkload : public Workload {
  public:
   explicit PrefillWorkload(uint64_t seed) : seed_(seed) {}
 
-  // Small requests come with several sets of values, so that verification would notice an answer
-  // that went to the wrong caller.
-  absl::Status AddKind(InputOptions options, double share) {
-    constexpr size_t kMostVariants = 4;
-    constexpr int64_t kEnoughBytes = int64_t{16} << 20;
-    Shape& shape = shapes_.emplace_back(Shape{share, {}});
-    for (int64_t bytes = 0; shape.variants.size() < kMostVariants && bytes < kEnoughBytes;) {
-      ATTND_ASSIGN_OR_RETURN(Inputs inputs, Inputs::Create(options));
-      bytes += inputs.problem().bytes().inputs();
-      shape.variants.push_back(std::move(inputs));
-      ++options.random->seed;
-    }
+  absl::Status AddKind(const InputOptions& options, double share) {
+    ATTND_ASSIGN_OR_RETURN(shapes_.emplace_back(Shape{share, {}}).variants, MakeVariants(options));
     return absl::OkStatus();
   }
 
@@ -78,6 +68,19 @@ class PrefillWorkload : public Workload {
 };
 
 }  // namespace
+
+absl::StatusOr<std::deque<Inputs>> MakeVariants(InputOptions options) {
+  constexpr size_t kMostVariants = 4;
+  constexpr int64_t kEnoughBytes = int64_t{16} << 20;
+  std::deque<Inputs> variants;
+  for (int64_t bytes = 0; variants.size() < kMostVariants && bytes < kEnoughBytes;) {
+    ATTND_ASSIGN_OR_RETURN(Inputs inputs, Inputs::Create(options));
+    bytes += inputs.problem().bytes().inputs();
+    variants.push_back(std::move(inputs));
+    ++options.random->seed;
+  }
+  return variants;
+}
 
 absl::StatusOr<std::unique_ptr<Workload>> MakePrefill(const InputOptions& inputs,
                                                       std::span<const WeightedLength> lengths) {

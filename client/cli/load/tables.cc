@@ -51,6 +51,7 @@ std::string DescribePace(const LoadOptions& options) {
 
 const char* Name(WorkloadKind workload) {
   if (workload == WorkloadKind::kPrefill) return "prefill";
+  if (workload == WorkloadKind::kBackward) return "backward";
   return workload == WorkloadKind::kMixed ? "mixed" : "decode";
 }
 
@@ -83,6 +84,7 @@ Table SetupTable(const LoadReport& report) {
       {"workload",
        absl::StrCat(
            Name(options.workload), report.kinds[0].spec.options.causal ? ", causal" : "",
+           options.deterministic ? "" : ", not deterministic",
            decode ? absl::StrCat(", ", options.decode_steps, " steps a generation") : "")});
   for (const auto& [spec, share] : report.kinds) {
     const std::string label = report.kinds.size() > 1 ? FormatPercent(share) : "requests";

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "attnd/client/client.h"
 #include "client/cli/inputs.h"
+#include "client/cli/verification.h"
 
 namespace attnd::cli {
 
@@ -22,6 +24,8 @@ struct Answer {
   client::Result result;
   int kind = 0;   // In Workload::Kinds().
   int input = 0;  // For Workload::RequestFor().
+  // Of a backward request, whose `result` has only the stats and the transport.
+  client::Gradients gradients;
 };
 
 // Callers are numbered from 0. Each is one thread, and they run at once.
@@ -47,7 +51,15 @@ class Workload {
 
   // The stateless request that has this answer. It points into the workload's tensors.
   virtual client::Request RequestFor(const Answer& answer) const = 0;
+
+  virtual void Verify(Answer& answer, Verification& verification) const {
+    verification.Check(RequestFor(answer), answer.result);
+  }
 };
+
+// A small request comes with several sets of random values, so that verification would notice an
+// answer that went to the wrong caller.
+absl::StatusOr<std::deque<Inputs>> MakeVariants(InputOptions options);
 
 struct WeightedLength {
   int64_t length = 0;
@@ -57,6 +69,10 @@ struct WeightedLength {
 // Stateless requests: of the inputs' shape or, where there are `lengths`, of a seeded mix of those.
 absl::StatusOr<std::unique_ptr<Workload>> MakePrefill(const InputOptions& inputs,
                                                       std::span<const WeightedLength> lengths);
+
+// Backward requests of the inputs' shape, with a random dout. Open() runs their forward passes.
+absl::StatusOr<std::unique_ptr<Workload>> MakeBackward(const InputOptions& inputs,
+                                                       bool deterministic);
 
 // Each caller generates on a cache of its own, which starts with the inputs' kv_len tokens. A step
 // appends q_len tokens and attends causally. After `steps` of them, the cache is cut back.

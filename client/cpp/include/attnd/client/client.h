@@ -21,11 +21,24 @@
 #include "absl/time/time.h"
 #include "attnd/client/reports.h"
 #include "attnd/client/tensor.h"
+#include "attnd/kernels/backward_problem.h"
 #include "attnd/kernels/problem.h"
+
+struct CUstream_st;  // What a cudaStream_t points to.
 
 namespace attnd::client {
 
-// The shapes are those of ProblemSpec. The data is borrowed until the call returns.
+// The caller's memory for the outputs. Each is empty, or has exactly its tensor's size and overlaps
+// no other tensor. The result's tensor then points there, and owns nothing.
+struct OutputPlaces {
+  std::span<std::byte> out, lse;
+};
+struct GradientPlaces {
+  std::span<std::byte> dq, dk, dv;
+};
+
+// The shapes are those of ProblemSpec. The data is borrowed until the call returns. With
+// ClientOptions::cuda_ipc, any tensor and any place may lie on a GPU.
 struct Request {
   TensorRef q;
   TensorRef k;
@@ -33,16 +46,32 @@ struct Request {
   std::optional<TensorRef> bias;
   std::optional<TensorRef> mask;
   AttentionOptions options;
+  OutputPlaces into;
+};
+
+// Asks for the gradients of q, k, v and the sinks. A bias and ALiBi's slopes are constants.
+struct BackwardRequest {
+  Request forward;  // Its `into` is ignored.
+  TensorRef dout;   // The gradient of a loss with respect to out, in out's dtype and shape.
+  TensorRef out;    // The forward request's results.
+  TensorRef lse;
+  // False lets a GPU sum dq in any order, which is faster and changes its last bits.
+  bool deterministic = true;
+  GradientPlaces into;
 };
 
 // The check that every call starts with: a valid problem, and data of the sizes that it implies.
 absl::StatusOr<Problem> Validate(const Request& request);
+absl::StatusOr<BackwardProblem> ValidateBackward(const BackwardRequest& request);
 
 enum class Transport : uint8_t {
-  kAuto,  // Shared memory if the client has it. Else unary when the request and reply are small.
+  // CUDA IPC if a tensor is on a GPU, or else shared memory if the client has it. Else unary when
+  // the request and the reply are small.
+  kAuto,
   kUnary,
   kStream,
   kSharedMemory,  // Needs ClientOptions::shared_memory.
+  kCudaIpc,       // Needs ClientOptions::cuda_ipc, and a tensor on a GPU.
 };
 
 // How soon the server runs an admitted request. None starves.
@@ -56,6 +85,20 @@ struct Result {
   int retries = 0;                          // How often the request was sent again.
   // The calls that it was spread over. Of their stats, bytes and costs add up, and times and
   // retries are the greatest.
+  int parts = 1;
+};
+
+struct Gradients {
+  Tensor dq;  // In the dtypes and shapes of q, k and v.
+  Tensor dk;
+  Tensor dv;
+  // float32 [heads], or [0] without sinks: the sum over the batch of the sequences' shares, which
+  // are [batch, heads]. Both are always in host memory.
+  Tensor dsinks;
+  Tensor dsinks_shares;
+  Stats stats;  // These four are as in Result.
+  Transport transport = Transport::kUnary;
+  int retries = 0;
   int parts = 1;
 };
 
@@ -77,12 +120,16 @@ struct CallOptions {
   int64_t chunk_bytes = int64_t{1} << 20;
   // Runs on the calling thread for each block of output as it arrives: in order, and each token
   // once. A unary reply is one block. Blocks count only if the call then succeeds, and a call
-  // that has reported one is not retried. A request that has it is not spread.
+  // that has reported one is not retried. A request that has it is not spread. Not for a backward
+  // request.
   std::function<void(const OutputBlock&)> on_block;
   Priority priority = Priority::kNormal;
-  // With shared memory, leaves out and lse where the server wrote them, and so saves their copy.
+  // With shared memory, leaves the outputs where the server wrote them, and so saves their copy.
   // They count against the server's max_region_bytes for as long as they live.
   bool keep_in_region = false;
+  // A call with a tensor on a GPU first waits for this stream: the one that writes its inputs, or
+  // still uses the memory of its outputs. Null is CUDA's legacy default stream.
+  CUstream_st* cuda_stream = nullptr;
 };
 
 // The files are PEM.
@@ -95,6 +142,9 @@ struct TlsOptions {
   // The name that the server's certificate must hold. By default, the address's host.
   std::string server_name;
 };
+
+// 8 where this process has 16 CPUs or more, and otherwise 4.
+int DefaultConnections();
 
 // The files are read again when the server refuses the token or can't be reached, so a client
 // outlives their rotation.
@@ -116,10 +166,15 @@ struct ClientOptions {
 
   // A large stateless request is spread over up to this many connections, each with a thread: 1 to
   // 64. Its parts may run on different devices and replicas.
-  int connections = 4;
+  int connections = DefaultConnections();
   // Keeps tensors off the wire. The server must be on this host, and have --region-socket. Of
   // several replicas, the client stays with one for as long as that answers.
   bool shared_memory = false;
+  // Lets stateless requests name memory from cudaMalloc(), which the server uses in place. It must
+  // be on this host, use that GPU and have --cuda-ipc. The client stays with one replica, as above.
+  bool cuda_ipc = false;
+  // The most memory of freed results and sent chunks to keep for later calls.
+  int64_t spare_bytes = int64_t{256} << 20;
 };
 
 // Whether a token would leave this machine unencrypted, which Connect() refuses by default.
@@ -134,8 +189,8 @@ class Client {
  public:
   // `address` is HOST:PORT, where each address of HOST is a replica; unix:PATH; or any other target
   // that gRPC resolves, such as ipv4:IP:PORT,IP:PORT. Fails with UNAVAILABLE unless a server
-  // answers there, and with UNAUTHENTICATED if it refuses the token. With shared_memory, fails with
-  // FAILED_PRECONDITION unless the server offers it.
+  // answers there, and with UNAUTHENTICATED if it refuses the token. With shared_memory or
+  // cuda_ipc, fails with FAILED_PRECONDITION unless the server offers it.
   static absl::StatusOr<Client> Connect(const std::string& address,
                                         const ClientOptions& options = {});
 
@@ -146,6 +201,16 @@ class Client {
   absl::StatusOr<ServerInfo> GetServerInfo(absl::Duration timeout = absl::Seconds(10)) const;
 
   absl::StatusOr<Result> Attention(const Request& request, const CallOptions& options = {}) const;
+
+  // Fails with UNIMPLEMENTED if the server has no backward pass.
+  absl::StatusOr<Gradients> AttentionBackward(const BackwardRequest& request,
+                                              const CallOptions& options = {}) const;
+
+  // Waits until the server has let go of the allocation on a GPU that holds `pointer`, or of all if
+  // that is null. Call it before cudaFree(), and before you use the outputs' memory of a call that
+  // was given up. Of `options`, only `timeout` and `stop` count.
+  absl::Status ReleaseGpuMemory(const void* pointer = nullptr,
+                                const CallOptions& options = {}) const;
 
   // A tensor in shared memory, which calls of this client and its caches use in place, whole or in
   // part. The data is not initialized. It may outlive the client. Needs shared_memory.

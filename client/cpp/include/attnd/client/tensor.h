@@ -1,4 +1,5 @@
-// Dense row-major tensors in host memory: borrowed, and owned.
+// Dense row-major tensors in host memory: borrowed, and owned. With CUDA IPC, a borrowed one may
+// lie on a GPU.
 #pragma once
 
 #include <cstddef>

@@ -1,0 +1,16 @@
+// A request whose tensors may lie on a GPU.
+#pragma once
+
+#include "client/cpp/attempt.h"
+#include "client/cpp/outgoing.h"
+
+namespace attnd::client {
+
+// Notes the allocation of each tensor that is not in host memory. They must share one GPU.
+absl::Status LocateTensors(const CudaDriver& driver, Outgoing& request);
+
+// Locates the tensors and, if any is on a GPU, waits for the caller's stream.
+absl::Status PrepareForGpu(const CudaDriver& driver, Outgoing& request, const CallOptions& options,
+                           const Deadline& deadline);
+
+}  // namespace attnd::client
