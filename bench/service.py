@@ -14,6 +14,10 @@ These time one client, and the large request's ways to the server and back:
   tcp     Through attnd::client and as a bare transfer, on each number of --connections; through the
           Python client; and to the plain server.
   shared  Through both clients with their tensors in a region, beside a pinned upload and download.
+  ipc     Through both clients with their tensors on the GPU, beside the kernel's time and a bare
+          unary round trip of 256 bytes.
+  long    Over TCP, beside a request of 10 x --keys tokens: their times, and the server's peak
+          resident memory. It runs first, while no other load has left memory behind.
   busy    Small requests on an idle server, and while requests of 8 x --keys tokens run.
 
 On a CPU, try: --device cpu --keys 256 --clients 1 4
@@ -55,10 +59,13 @@ def commands(args: argparse.Namespace, folder: str) -> Iterator[tuple[str, str, 
             yield name, "echo", [program("service_bench"), f"--echo_threads={threads}"]
     if "attnd" in args.servers:
         flags = ["--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0", f"--device={device}"]
-        if "shared" in args.workloads or ("busy" in args.workloads and "shared" in args.long_by):
+        busy_shares = "busy" in args.workloads and "shared" in args.long_by
+        if busy_shares or {"shared", "ipc"} & set(args.workloads):
             flags.append(f"--region-socket={folder}/regions")
+        if "ipc" in args.workloads:
+            flags.append("--cuda-ipc")
         yield "attnd", "attnd", [program("attnd"), *flags, *shlex.split(args.attnd_flags)]
-    if "plain" in args.servers:
+    if "plain" in args.servers and set(args.workloads) - set(data_path.WITHOUT_PLAIN):
         script = str(Path(__file__).with_name("plain_server.py"))
         flags = [f"--device={device}", f"--heads={HEADS}", f"--kv-heads={KV_HEADS}", f"--dim={DIM}"]
         yield "plain", "plain", [sys.executable, script, *flags]
@@ -74,6 +81,8 @@ def row(workload: str, server: str, clients: int, f: Figures) -> str:
     )
     if "batch_size" in f:
         text += f"  {f['batch_size']:.1f}; " + ", ".join(f"{s} {f[s + '_us']:.0f}" for s in STAGES)
+    if "peak_resident_mib" in f:
+        text += f"; at most {f['peak_resident_mib']:.0f} MiB resident"
     return text
 
 
@@ -158,7 +167,7 @@ def run(args: argparse.Namespace, stack: contextlib.ExitStack) -> bool:
     print(f"{args.device}, {CPUS} CPUs, {args.generators} generators, {args.keys} keys")
     print(HEADER, flush=True)
     known = workloads(args.keys, args.clients)
-    for workload in args.workloads:
+    for workload in sorted(args.workloads, key=lambda name: name != "long"):
         found = results[workload] = {}
         for name, server, rows in parts(workload, known, servers, args):
             try:
@@ -173,7 +182,10 @@ def run(args: argparse.Namespace, stack: contextlib.ExitStack) -> bool:
                 print(f"{workload:8} {name:11} FAILED: {text}", flush=True)
                 save()
         for label, ratio in ratios(workload, found).items():
-            print(f"{workload:8} {label:38} {ratio:9.2f}", flush=True)
+            print(f"{workload:8} {label:42} {ratio:9.2f}", flush=True)
+        if workload == "ipc":
+            for verdict in data_path.ipc_verdicts(found.get(1, {})):
+                print(f"{workload:8} {verdict}", flush=True)
     print(f"Wrote {args.json} after {time.monotonic() - began:.0f} s")
     return not failures
 
@@ -202,13 +214,15 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         choices=["cpp", "python"],
         default=["cpp", "python"],
-        help="in tcp and shared",
+        help="in tcp, shared and ipc",
     )
-    add("--notrim", action="store_true", help="in tcp: also C++ with the bare transfer's mallopt")
+    add("--trim", action="store_true", help="in tcp: also C++ with glibc's malloc as it comes")
+    add("--notrim", action="store_false", dest="trim", help="the default")
     add("--long-by", nargs="+", choices=["tcp", "shared"], default=["tcp"], help="in busy")
     add("--generators", type=int, default=max(1, CPUS * 3 // 8), help="processes that make load")
     add("--timeout", type=float, default=30, help="seconds for a start, a set-up or a reply")
     add("--json", type=Path, default=Path("service.json"), help="where to write")
+    parser.set_defaults(trim=False)
     args = parser.parse_args()
     for name in ("seconds", "keys", "clients", "connections", "generators", "timeout"):
         value = getattr(args, name)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from service_workloads import Workload
 
 Figures = dict[str, float]
 WARM_UP_SHARE = 0.25
+RESIDENT_SAMPLE_SECONDS = 0.01
 
 
 class ChildError(Exception):
@@ -79,6 +80,29 @@ class Child:
         fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
+    @contextlib.contextmanager
+    def resident_samples(self) -> Iterator[list[float]]:
+        """Fills a list with MiB. Sampled, since a sandbox's kernel may keep no peak."""
+        samples: list[float] = []
+        over = threading.Event()
+
+        def sample() -> None:
+            pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
+            samples.append(pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
+
+        def watch() -> None:
+            while not over.wait(RESIDENT_SAMPLE_SECONDS):
+                sample()
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield samples
+        finally:
+            over.set()
+            watcher.join()
+        sample()
+
     def _read(self) -> None:
         for line in self._process.stdout or ():
             self._lines.put(line)
@@ -129,7 +153,8 @@ class Load:
             self._generators.append(Child(stack, command + flags, timeout))
         for generator in self._generators:
             generator.receive()
-        workload.check((folder / "answer").read_bytes(), echoed=server.protocol == "echo")
+        if "--protocol=ping" not in command:  # Its bytes are not the workload's.
+            workload.check((folder / "answer").read_bytes(), echoed=server.protocol == "echo")
 
     def run(self, clients: int, seconds: float) -> Figures:
         return self.start(clients, seconds)()

@@ -1,9 +1,12 @@
-// Callers of attnd, on the generated stubs.
+// Callers of attnd that one thread can run many of.
+#include <grpcpp/generic/generic_stub.h>
+
 #include <algorithm>
 #include <vector>
 
 #include "attnd/v1/attention.grpc.pb.h"
 #include "bench/service/caller.h"
+#include "proto/cpp/payloads.h"
 
 namespace attnd::bench {
 namespace {
@@ -160,28 +163,42 @@ class AttndDecode final : public AttndCaller {
   UnaryCalls<v1::TruncateCacheResponse> rewinds_;
 };
 
+// It copies no tensor, like the bare caller, so that their rates differ by the servers alone.
 class AttndUnary final : public AttndCaller {
  public:
   AttndUnary(const std::shared_ptr<grpc::Channel>& channel, grpc::CompletionQueue& queue,
-             const v1::AttendRequest& request)
-      : AttndCaller(channel, queue), request_(request) {}
+             const grpc::Slice& request)
+      : AttndCaller(channel, queue), raw_stub_(channel), request_(&request, 1) {}
 
   void Request(const Done& done) override {
-    calls_.Start(
-        [this](auto* context) { return stub().PrepareAsyncAttend(context, request_, queue()); },
-        done);
+    const auto prepare = [this](auto* context) {
+      return raw_stub_.PrepareUnaryCall(context, "/attnd.v1.AttentionService/Attend", request_,
+                                        queue());
+    };
+    calls_.Start(prepare, [this, done] {
+      absl::StatusOr<IncomingPayloads> split =
+          IncomingPayloads::Split(calls_.response(), response_);
+      if (!split.ok()) Die(split.status().ToString());
+      payloads_ = *std::move(split);
+      done();
+    });
   }
 
-  const v1::Stats* stats() const override { return &calls_.response().stats(); }
+  const v1::Stats* stats() const override { return &response_.stats(); }
 
   std::string Answer() override {
     RequestAndWait();
-    return calls_.response().out().data();
+    std::string out;
+    for (const std::string_view piece : payloads_.Pieces(response_.out().data())) out += piece;
+    return out;
   }
 
  private:
-  const v1::AttendRequest& request_;
-  UnaryCalls<v1::AttendResponse> calls_;
+  grpc::GenericStub raw_stub_;
+  const grpc::ByteBuffer request_;
+  UnaryCalls<grpc::ByteBuffer> calls_;
+  v1::AttendResponse response_;
+  IncomingPayloads payloads_;
 };
 
 class AttndStreamed final : public AttndCaller {
@@ -221,9 +238,9 @@ CallerFactory AttndCallers(const Inputs& x, grpc::CompletionQueue& queue) {
     };
   }
   if (x.bytes() <= kMostUnaryBytes) {
-    return [&, request = WholeRequest(x, x.kv_len)](const auto& channel) {
-      return std::make_unique<AttndUnary>(channel, queue, request);
-    };
+    return
+        [&, request = grpc::Slice(WholeRequest(x, x.kv_len).SerializeAsString())](
+            const auto& channel) { return std::make_unique<AttndUnary>(channel, queue, request); };
   }
   return [&, messages = StreamedRequest(x, x.q_len, x.kv_len)](const auto& channel) {
     return std::make_unique<AttndStreamed>(channel, queue, messages);

@@ -2,12 +2,14 @@
 // generator runs only one of them.
 #include <grpcpp/alarm.h>
 
+#include <algorithm>
 #include <cstring>
 #include <thread>
 #include <vector>
 
 #include "attnd/client/client.h"
 #include "bench/service/caller.h"
+#include "bench/service/gpu_memory.h"
 
 namespace attnd::bench {
 namespace {
@@ -40,10 +42,11 @@ class BlockingCaller : public Caller {
 class ThroughClient final : public BlockingCaller {
  public:
   ThroughClient(const std::string& address, const client::ClientOptions& options, const Inputs& x,
-                int repeats, grpc::CompletionQueue& queue)
+                const ClientUse& use, grpc::CompletionQueue& queue)
       : BlockingCaller(queue),
         client_(OrDie(client::Client::Connect(address, options))),
         answer_bytes_(x.q.size()) {
+    const int repeats = use.repeats;
     const auto tensor = [&](std::string_view data, int64_t tokens, int64_t heads) {
       const TensorSpec spec = {DType::kBFloat16, {1, tokens * repeats, heads, x.dim}};
       client::Tensor& made = tensors_.emplace_back(OrDie(
@@ -51,12 +54,18 @@ class ThroughClient final : public BlockingCaller {
       for (int i = 0; i < repeats; ++i) {
         std::memcpy(&made.mutable_data()[i * data.size()], data.data(), data.size());
       }
-      return made.ref();
+      client::TensorRef ref = made.ref();
+      if (use.cuda_ipc) ref.data = CopyToGpu(use.gpu, ref.data);
+      return ref;
     };
     request_ = {.q = tensor(x.q, x.q_len, x.heads),
                 .k = tensor(x.k, x.kv_len, x.kv_heads),
                 .v = tensor(x.v, x.kv_len, x.kv_heads),
                 .options = {.causal = true}};
+    if (use.cuda_ipc) {
+      const TensorBytes bytes = OrDie(client::Validate(request_)).bytes();
+      request_.into = {AllocateOnGpu(use.gpu, bytes.out), AllocateOnGpu(use.gpu, bytes.lse)};
+    }
   }
 
   void Request(const Done& done) override {
@@ -75,7 +84,10 @@ class ThroughClient final : public BlockingCaller {
 
   // Causal rows don't see the repeats that follow them.
   std::string Answer() override {
-    return {reinterpret_cast<const char*>(Call().out.data().data()), answer_bytes_};
+    const client::Result result = Call();
+    const std::span<const std::byte> out = result.out.data().first(answer_bytes_);
+    if (result.transport == client::Transport::kCudaIpc) return CopyFromGpu(out);
+    return {reinterpret_cast<const char*>(out.data()), out.size()};
   }
 
  private:
@@ -136,9 +148,14 @@ class SpreadEcho final : public BlockingCaller {
 
 std::unique_ptr<Caller> ClientCaller(const std::string& address, const ClientUse& use,
                                      const Inputs& inputs, grpc::CompletionQueue& queue) {
-  const client::ClientOptions options = {
-      .max_retries = 0, .connections = use.connections, .shared_memory = use.shared_memory};
-  return std::make_unique<ThroughClient>(address, options, inputs, use.repeats, queue);
+  client::ClientOptions options = {.max_retries = 0,
+                                   .connections = use.connections,
+                                   .shared_memory = use.shared_memory,
+                                   .cuda_ipc = use.cuda_ipc};
+  // As a caller of such long requests would.
+  const auto reply_bytes = static_cast<int64_t>(inputs.reply_bytes()) * use.repeats;
+  options.spare_bytes = std::max(options.spare_bytes, 2 * reply_bytes);
+  return std::make_unique<ThroughClient>(address, options, inputs, use, queue);
 }
 
 std::unique_ptr<Caller> SpreadEchoCaller(

@@ -30,6 +30,8 @@ struct Inputs {
   int64_t resident_keys() const { return kv_len - 1; }
   size_t resident_bytes() const { return resident_keys() * kv_heads * dim * kElementBytes; }
   size_t bytes() const { return q.size() + k.size() + v.size(); }
+  // Of out and lse.
+  size_t reply_bytes() const { return q.size() + q.size() / (dim * kElementBytes) * sizeof(float); }
 };
 
 class Caller {
@@ -53,11 +55,15 @@ using CallerFactory = std::function<std::unique_ptr<Caller>(const std::shared_pt
 CallerFactory AttndCallers(const Inputs& inputs, grpc::CompletionQueue& queue);
 CallerFactory PlainCallers(const Inputs& inputs, grpc::CompletionQueue& queue);
 CallerFactory EchoCallers(const Inputs& inputs, grpc::CompletionQueue& queue);
+// Unary echoes of about as many bytes as a request that names regions, and its reply.
+CallerFactory PingCallers(grpc::CompletionQueue& queue);
 
 struct ClientUse {
   int connections = 1;
   bool shared_memory = false;  // The inputs and the result then lie in a region.
-  int repeats = 1;             // Of the tokens, which makes a longer request.
+  bool cuda_ipc = false;       // They then lie on this GPU:
+  int gpu = 0;
+  int repeats = 1;  // Of the tokens, which makes a longer request.
 };
 
 // A generator runs only one of these. The first goes through attnd::client.

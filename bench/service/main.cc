@@ -4,8 +4,6 @@
 // since the threads of one take turns at gRPC's single epoll set. It sets its clients up and prints
 // "ready". Then it runs a closed loop for each line "CLIENTS SECONDS" of its input, and prints the
 // result as a line of JSON.
-#include <malloc.h>
-
 #include <fstream>
 #include <iostream>
 #include <vector>
@@ -18,13 +16,16 @@
 #include "bench/service/caller.h"
 #include "bench/service/closed_loop.h"
 #include "bench/service/echo_server.h"
+#include "server/memory/heap.h"
 
 ABSL_FLAG(int, echo_threads, 0, "Be the echo server, with this many threads");
 ABSL_FLAG(std::string, protocol, "attnd",
-          "attnd, plain or echo; or for one client, client or spread_echo");
+          "attnd, plain, echo or ping; or for one client, client or spread_echo");
 ABSL_FLAG(int, connections, attnd::client::ClientOptions().connections,
           "Of client and spread_echo");
 ABSL_FLAG(bool, shared_memory, false, "For client");
+ABSL_FLAG(bool, cuda_ipc, false, "For client");
+ABSL_FLAG(int, gpu, 0, "For cuda_ipc");
 ABSL_FLAG(bool, trim, false, "Leave glibc's allocator as it comes");
 ABSL_FLAG(int, repeats, 1, "For client: how often a request holds the inputs");
 ABSL_FLAG(std::string, address, "", "The server's HOST:PORT");
@@ -80,8 +81,10 @@ CallerFactory FactoryFor(const std::string& protocol, const Inputs& inputs,
   if (protocol == "attnd") return AttndCallers(inputs, queue);
   if (protocol == "plain") return PlainCallers(inputs, queue);
   if (protocol == "echo") return EchoCallers(inputs, queue);
+  if (protocol == "ping") return PingCallers(queue);
   const std::string address = absl::GetFlag(FLAGS_address);
   const ClientUse use = {absl::GetFlag(FLAGS_connections), absl::GetFlag(FLAGS_shared_memory),
+                         absl::GetFlag(FLAGS_cuda_ipc), absl::GetFlag(FLAGS_gpu),
                          absl::GetFlag(FLAGS_repeats)};
   if (use.connections < 1 || use.repeats < 1) Die("--connections, --repeats: expected at least 1");
   if (protocol == "client") {
@@ -130,11 +133,7 @@ int main(int argc, char** argv) {
   absl::SetProgramUsageMessage("A part of bench/service.py; run that instead.");
   absl::ParseCommandLine(argc, argv);
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);  // As in attnd.
-  // Or glibc returns the memory of each large message, and the next one faults it in again.
-  if (!absl::GetFlag(FLAGS_trim)) {
-    mallopt(M_TRIM_THRESHOLD, 1 << 30);
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  }
+  if (!absl::GetFlag(FLAGS_trim)) attnd::KeepFreedHeap();               // Likewise.
   if (const int threads = absl::GetFlag(FLAGS_echo_threads); threads > 0) {
     attnd::bench::ServeBareEcho(threads);
   }

@@ -112,7 +112,7 @@ class EchoDecode final : public RawCaller {
   EchoDecode(const std::shared_ptr<grpc::Channel>& channel, grpc::CompletionQueue& queue,
              const Inputs& x)
       : RawCaller(channel, queue), step_(Join({grpc::Slice(StepBytes(x))})) {
-    Await(queue, [&](const Done& done) { steps_.Open(EchoStream(x.q.size()), done); });
+    Await(queue, [&](const Done& done) { steps_.Open(EchoStream(x.reply_bytes()), done); });
   }
 
   void Request(const Done& done) override { steps_.Start(step_, done); }
@@ -135,7 +135,7 @@ class EchoStreamed final : public RawCaller {
         chunks_.push_back(Join({SliceOf(tensor.substr(sent, kChunkBytes))}));
       }
     }
-    reply_bytes_ = (x.q.size() + chunks_.size() - 1) / chunks_.size();
+    reply_bytes_ = (x.reply_bytes() + chunks_.size() - 1) / chunks_.size();
   }
 
   void Request(const Done& done) override {
@@ -170,7 +170,15 @@ CallerFactory EchoCallers(const Inputs& x, grpc::CompletionQueue& queue) {
   return [&](const auto& channel) -> std::unique_ptr<Caller> {
     if (x.decode) return std::make_unique<EchoDecode>(channel, queue, x);
     if (x.bytes() > kMostUnaryBytes) return std::make_unique<EchoStreamed>(channel, queue, x);
-    return std::make_unique<RawUnary>(channel, queue, x, EchoUnaryMethod(x.q.size()));
+    return std::make_unique<RawUnary>(channel, queue, x, EchoUnaryMethod(x.reply_bytes()));
+  };
+}
+
+CallerFactory PingCallers(grpc::CompletionQueue& queue) {
+  constexpr size_t kPingBytes = 256;
+  return [&, bytes = std::string(kPingBytes, '\0')](const auto& channel) {
+    return std::make_unique<RawUnary>(channel, queue, Inputs{.q = bytes},
+                                      EchoUnaryMethod(kPingBytes));
   };
 }
 
