@@ -27,7 +27,8 @@ class CallProxy(grpc.GenericRpcHandler):
         faulty: The methods that `faults` befall.
         faults: What befalls the next steps, a message or a stream each: "lose request" and "lose
             reply" end the call as a lost connection does; "hold request" and "hold reply" never
-            answer; "refuse" fails it for good; None lets it pass.
+            answer; "refuse" fails it for good; "stall" ends it as the server does a slow one; None
+            lets it pass.
         blocked: The methods that fail as if the server were out of reach.
         before: For a method, what to call before it is passed on.
         held: Set once a step is held.
@@ -100,6 +101,8 @@ class CallProxy(grpc.GenericRpcHandler):
     def _befall(self, fault, part, context):
         if fault == "refuse":
             context.abort(grpc.StatusCode.INTERNAL, "refused")
+        if fault == "stall":
+            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the call stalled")
         if fault == f"hold {part}":
             ended = threading.Event()
             self.held.set()

@@ -104,6 +104,15 @@ def test_parts_are_streamed_where_a_proxy_or_the_server_takes_no_large_message(a
         assert_same_bits(client.attention(*qkv), first)
 
 
+@pytest.mark.parametrize("small_parts", ["Attend"], indirect=True)
+def test_a_part_whose_message_is_too_slow_is_streamed(api, proxy, cpu_client, small_parts):
+    qkv = random_qkv(**SHAPE)
+    proxy.faults.append("stall")
+    with api.Client(proxy.address, connections=3) as client:
+        assert_same_bits(client.attention(*qkv), cpu_client.attention(*qkv, transport="unary"))
+    assert (proxy.calls["Attend"], proxy.calls["AttendStream"]) == (3, 1)
+
+
 def test_an_output_is_reused_only_once_it_is_dropped(cpu_client, small_parts):
     q, k, v = random_qkv(**SHAPE)
     view = cpu_client.attention(q, k, v).out[1:]

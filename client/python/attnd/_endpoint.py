@@ -77,8 +77,9 @@ class Endpoint:
         self.settings = settings
         self.closed = False
         self.boot_id: str | None = None
-        self.passes_large_messages = True
         self._address = pinned_to or settings.address
+        # Over a network, a stream's sending while it receives is worth more.
+        self.passes_large_messages = _address.is_local(self._address)
         self._pinned = pinned_to is not None
         self._tls = tls = settings.source.tls
         if tls and not tls.server_name and self._address != settings.address:

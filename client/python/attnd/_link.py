@@ -44,6 +44,8 @@ class Link:
         """A link to one of the replicas at `address` if `pinned`, or else to all in turn."""
         config = json.dumps(_PINNED if pinned else _BALANCED)
         options = [*_CHANNEL_OPTIONS, ("grpc.service_config", config)]
+        if pinned:
+            options.append(("grpc.enable_retries", 0))  # One layer less for each step to pass.
         if tls and tls.server_name:
             options.append(("grpc.ssl_target_name_override", tls.server_name))
         secure = grpc.ssl_channel_credentials(pem.ca, pem.key, pem.cert) if tls else None

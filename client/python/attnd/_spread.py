@@ -16,8 +16,9 @@ from attnd._memory import Spare
 from attnd._merge import merge_stats
 from attnd._reply import Reply, StreamReader
 from attnd._request import Request
-from attnd._runtime import Stream, raise_first
+from attnd._runtime import Runtime, Stream, raise_first
 from attnd._spread_plan import Part
+from attnd._tensors import HostTensor
 from attnd.v1.cache_pb2 import CacheProgress
 from attnd.v1.stats_pb2 import Stats
 
@@ -56,28 +57,30 @@ class Spread:
 
     async def _attempt(self, endpoint: Endpoint, part: Part, link: Link) -> Stats:
         self._check_running()
-        request, runtime = part.request, endpoint.settings.runtime
+        request = part.request
         limits = await endpoint.limits(link, request, self._deadline)
         into = {name: part.share(name, whole) for name, whole in self._outputs.items()}
         if not request.is_streamed(min(limits.unary_bytes, _MOST_UNARY_BYTES)):
-            _memory.keep_heap()
-            replies: list[bytes] = []
-            call = link.start(
-                "Attend", await runtime.compute(request.unary_message), self._deadline
-            )
             try:
-                await self._read(call, replies.append)
+                return await self._send_unary(endpoint.settings.runtime, link, request, into)
             except CallError as error:
-                if error.code != _Code.RESOURCE_EXHAUSTED or error.retry_after is not None:
+                if not _may_be_too_large(error):
                     raise
-                endpoint.passes_large_messages = False  # A proxy has a lower limit than the server.
-            else:
-                read = functools.partial(_reply.read_message, request, replies.pop(), into)
-                return (await runtime.compute(read)).stats
+                endpoint.passes_large_messages = False
         reader = StreamReader(request, into)
         messages = request.stream_messages(limits.message_bytes)
         await self._read(link.stream("AttendStream", messages, self._deadline), reader.read)
         return reader.finish().stats
+
+    async def _send_unary(
+        self, runtime: Runtime, link: Link, request: Request, into: dict[str, HostTensor]
+    ) -> Stats:
+        _memory.keep_heap()
+        call = link.start("Attend", await runtime.compute(request.unary_message), self._deadline)
+        replies: list[bytes] = []
+        await self._read(call, replies.append)
+        reply = await runtime.compute(lambda: _reply.read_message(request, replies.pop(), into))
+        return reply.stats
 
     async def _read(self, stream: Stream, take: Callable[[bytes], None]) -> None:
         self._streams.append(stream)
@@ -99,3 +102,10 @@ class Spread:
     def _check_running(self) -> None:
         if self._stopped:
             raise Error(*self._stopped)
+
+
+def _may_be_too_large(error: CallError) -> bool:
+    """For a proxy's limit, or for a link too slow to carry it within the server's stall timeout."""
+    if error.code == _Code.DEADLINE_EXCEEDED:
+        return "stalled" in error.details
+    return error.code in (_Code.RESOURCE_EXHAUSTED, _Code.CANCELLED) and error.retry_after is None
