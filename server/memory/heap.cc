@@ -10,7 +10,7 @@ void KeepFreedHeap() {
 #ifdef __GLIBC__
   // Each arena keeps its own, and malloc_trim() would not reach the top of any but the first. So
   // only their product is a bound.
-  constexpr int kHeapArenas = 16;
+  constexpr int kHeapArenas = 12;
   constexpr int kKeptBytesPerArena = 16 << 20;
   constexpr int kLeastMappedBytes = 8 << 20;
   for (const char* name : {"GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_"}) {

@@ -37,6 +37,7 @@ Batcher::Task::Task(Batcher& batcher, const WorkPlan& plan, TaskOptions options)
   const absl::MutexLock lock(&batcher_.mutex_);
   progress_.status = batcher_.device_status_;
   batcher_.tasks_.insert(this);
+  batcher_.long_tasks_ += long_;
 }
 
 Batcher::Task::~Task() {
@@ -45,6 +46,7 @@ Batcher::Task::~Task() {
   const auto idle = [this] { return !progress_.running; };
   batcher_.mutex_.Await(absl::Condition(&idle));
   batcher_.tasks_.erase(this);
+  batcher_.long_tasks_ -= long_;
 }
 
 void Batcher::Task::SetReady(int64_t blocks) {
@@ -101,7 +103,7 @@ void Batcher::Enqueue(Task& task) {
   if (!has_work || progress.queued || progress.running) return;
   progress.queued = true;
   task.queued_at_ = clock_.Now();
-  if (!task.long_) brief_until_ = task.queued_at_ + options_.brief_time;
+  if (!task.long_ && long_tasks_ > 0) brief_until_ = task.queued_at_ + options_.brief_time;
   Queue& queue = QueueOf(task.options_.priority);
   task.place_in_queue_ = queue.insert(queue.end(), &task);
 }

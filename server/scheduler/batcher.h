@@ -69,7 +69,7 @@ class Batcher {
   struct Options {
     LaunchSize launch_size;
     std::optional<LaunchSize> brief_launch_size;  // Unset: no task counts as long.
-    // How long after a task that is not long was queued, such tasks count as being about.
+    // How long others count as being about, after one was queued beside a long task.
     absl::Duration brief_time = absl::Seconds(1);
     // For a launch of `launch_size`. Where more FLOPs than that are on the device, because a block
     // can't be cut or other workers' launches are ahead, the time is longer in proportion.
@@ -174,6 +174,7 @@ class Batcher {
   std::array<Queue, kPriorities.size()> queues_ ABSL_GUARDED_BY(mutex_);
   PriorityTurns turns_ ABSL_GUARDED_BY(mutex_);
   std::unordered_map<Worker*, Running> running_ ABSL_GUARDED_BY(mutex_);
+  int long_tasks_ ABSL_GUARDED_BY(mutex_) = 0;
   int long_tasks_running_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time brief_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   // Calls to workers and owners that are due once the mutex is released.

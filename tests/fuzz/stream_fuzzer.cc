@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "server/rpc/stream_session.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/requests.h"
@@ -91,7 +92,9 @@ class Stream {
       FUZZ_CHECK(!must_fail_ && replies_.stats.has_value());
       FUZZ_CHECK(DifferenceOfReplies().empty());
     } else {
-      const bool refused = !replies_.accepted && absl::IsResourceExhausted(*status);
+      // Small tensors can have much scratch in the backward pass.
+      const bool too_large = backward_ && absl::StrContains(status->message(), "max_request_bytes");
+      const bool refused = !replies_.accepted && (absl::IsResourceExhausted(*status) || too_large);
       FUZZ_CHECK(must_fail_ || disturbed || refused);
     }
     return true;

@@ -79,6 +79,8 @@ TEST_F(BatcherTest, LongTasksKeepToOneBriefLaunchOnlyWhileOthersAreAbout) {
     (worker(0).busy() && worker(0).segments()[0].rows.size() == rows ? worker(0) : worker(1))
         .Finish();
   };
+  Submit(Rows(16));  // Before them, so it doesn't count.
+  finish(16);
   Submit(Rows(1600));
   Submit(Rows(1600));
   EXPECT_THAT(running(), ElementsAre(160, 160));
