@@ -18,6 +18,7 @@ absl::Status AppendUnderWay(size_t layer) {
 
 // Fails if the problem's queries see a key that the layer has freed.
 absl::StatusOr<int32_t> FirstKeyNeeded(const Problem& problem, const Layer& layer) {
+  if (!layer.has_window()) return 0;  // It keeps them all.
   const std::vector<Segment> segments = problem.Segments(PlaceholderBuffers());
   if (segments.empty()) return kMaxSequenceLength;
   const Segment& segment = segments.front();

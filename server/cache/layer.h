@@ -22,6 +22,7 @@ class Layer {
   Layer(const LayerSpec& spec, int64_t rollback_tokens);
 
   int32_t length() const { return length_; }
+  bool has_window() const { return window_ < kMaxSequenceLength; }
   // The keys that the window has given up, to the token. Whole pages of them are absent.
   Range freed() const { return {sink_end_, Max(sink_end_, kept_from_)}; }
   std::span<const int32_t> table() const;

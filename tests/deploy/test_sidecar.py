@@ -20,7 +20,14 @@ def test_nothing_is_shared_unless_it_is_asked_for():
     assert not any("region" in each for each in spec["containers"][0]["args"])
     assert not any("volumeMounts" in each for each in spec["containers"])
     assert "volumes" not in spec
+    assert "shareProcessNamespace" not in spec
     assert "fsGroup" not in spec["securityContext"]
+
+
+def test_cuda_ipc_sets_its_flag_and_shares_the_process_namespace():
+    pod = server_pod(render("default", APP, "sharedMemory.enabled=true,sharedMemory.cudaIpc=true"))
+    assert "--cuda-ipc" in pod["spec"]["containers"][0]["args"]
+    assert pod["spec"]["shareProcessNamespace"] is True
 
 
 def test_a_sidecar_keeps_its_own_settings_and_gains_the_socket():

@@ -59,6 +59,9 @@ sharedMemory:
   countForServer: true
   # The socket's group, which every container of the pod joins. null where the platform assigns one.
   fsGroup: 65532
+  # Lets them share GPU memory too, and makes the pod share one process namespace. Only for sidecars
+  # that you trust as much as the server.
+  cudaIpc: false
 
 shutdown:
   # How long a terminating pod still serves, while clients move to the others. It should exceed

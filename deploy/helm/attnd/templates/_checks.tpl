@@ -5,7 +5,8 @@
   "advertise-address" "advertiseAddress" "cache-drain-time" "shutdown.cacheSeconds"
   "shutdown-grace" "shutdown.graceSeconds" "tls-cert" "tls.secretName" "tls-key" "tls.secretName"
   "tls-client-ca" "tls.clientCaSecretName" "token-file" "tokens.secretName"
-  "region-socket" "sharedMemory.enabled" "max-region-bytes" "sharedMemory.maxBytes" }}
+  "region-socket" "sharedMemory.enabled" "max-region-bytes" "sharedMemory.maxBytes"
+  "cuda-ipc" "sharedMemory.cudaIpc" }}
 {{- range $flag, $owner := $owners }}
 {{- if hasKey $.Values.flags $flag }}
 {{- fail (printf "flags.%s: the chart sets this flag, from %s" $flag $owner) }}
@@ -13,6 +14,9 @@
 {{- end }}
 {{- if and .Values.tls.clientCaSecretName (not .Values.tls.secretName) }}
 {{- fail "tls.clientCaSecretName needs tls.secretName" }}
+{{- end }}
+{{- if and .Values.sharedMemory.cudaIpc (not (and .Values.sharedMemory.enabled .Values.gpu.count)) }}
+{{- fail "sharedMemory.cudaIpc needs sharedMemory.enabled and a GPU" }}
 {{- end }}
 {{- range .Values.sidecars }}
 {{- if eq .name "attnd" }}

@@ -31,6 +31,9 @@ spec:
         # The region socket is open to its group, which it inherits from its volume.
         fsGroup: {{ int64 $shared.fsGroup }}
         {{- end }}
+      {{- if $shared.cudaIpc }}
+      shareProcessNamespace: true
+      {{- end }}
       {{- with .Values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
@@ -68,6 +71,9 @@ spec:
             {{- if $shared.enabled }}
             - --region-socket={{ include "attnd.regionFolder" . }}/regions
             - --max-region-bytes={{ $shared.maxBytes }}
+            {{- end }}
+            {{- if $shared.cudaIpc }}
+            - --cuda-ipc
             {{- end }}
             {{- with .Values.tls.secretName }}
             {{- $_ := set $secrets "tls" (list . "tls.crt" "tls.key") }}
