@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <cstring>
-#include <thread>
 #include <vector>
 
 #include "attnd/client/client.h"
 #include "bench/service/caller.h"
 #include "bench/service/gpu_memory.h"
+#include "client/cpp/crew.h"
 
 namespace attnd::bench {
 namespace {
@@ -105,7 +105,7 @@ class SpreadEcho final : public BlockingCaller {
  public:
   SpreadEcho(const std::vector<std::shared_ptr<grpc::Channel>>& channels, const Inputs& x,
              grpc::CompletionQueue& queue)
-      : BlockingCaller(queue), lanes_(channels.size()) {
+      : BlockingCaller(queue), lanes_(channels.size()), crew_(channels.size()) {
     for (size_t i = 0; i < lanes_.size(); ++i) {
       Lane& lane = lanes_[i];
       lane.inputs = x;
@@ -118,13 +118,9 @@ class SpreadEcho final : public BlockingCaller {
   }
 
   void Request(const Done& done) override {
-    const auto transfer = [](Lane& lane) {
-      Await(lane.queue, [&](const Done& ended) { lane.caller->Request(ended); });
-    };
-    std::vector<std::jthread> others;
-    for (size_t i = 1; i < lanes_.size(); ++i) others.emplace_back(transfer, std::ref(lanes_[i]));
-    transfer(lanes_[0]);
-    others.clear();
+    crew_.Run(lanes_.size(), [this](size_t i) {
+      Await(lanes_[i].queue, [&](const Done& ended) { lanes_[i].caller->Request(ended); });
+    });
     done();
   }
 
@@ -142,6 +138,7 @@ class SpreadEcho final : public BlockingCaller {
   };
 
   std::vector<Lane> lanes_;
+  client::Crew crew_;  // As the client has.
 };
 
 }  // namespace

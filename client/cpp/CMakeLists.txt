@@ -12,6 +12,7 @@ add_library(
   client.cc
   connection.cc
   credentials.cc
+  crew.cc
   cuda_driver.cc
   gpu_regions.cc
   gpu_request.cc

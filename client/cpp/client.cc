@@ -83,7 +83,8 @@ int DefaultConnections() {
 struct Client::Parts {
   Parts(const std::string& address, const ClientOptions& options, Credentials credentials,
         const CudaDriver* driver)
-      : connection(address, options, std::move(credentials), driver) {}
+      : connection(address, options, std::move(credentials), driver),
+        crew(options.connections - 1) {}
 
   // A stateless request of either pass, by the transport that suits it.
   absl::StatusOr<Reply> Send(Outgoing request, const Problem& problem, const CallOptions& options,
@@ -100,7 +101,7 @@ struct Client::Parts {
       const std::vector<Share> shares =
           PlanShares(request, problem, connection.options().connections);
       if (shares.size() > 1) {
-        return SendSpread(request, problem, shares, Connections(shares.size()), options);
+        return SendSpread(request, problem, shares, Connections(shares.size()), crew, options);
       }
     }
     return connection.Send(request, options, deadline);
@@ -116,6 +117,7 @@ struct Client::Parts {
   }
 
   Connection connection;
+  Crew crew;
   absl::Mutex mutex;
   std::vector<std::unique_ptr<Connection>> twins ABSL_GUARDED_BY(mutex);
   Owners owners;

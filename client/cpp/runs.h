@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
+#include <type_traits>
 
 namespace attnd::client {
 
@@ -32,12 +33,24 @@ class Runs {
     if (bytes == 0) return;
     for (size_t run = offset / length_, skip = offset % length_; bytes > 0; ++run, skip = 0) {
       const std::span<Byte> piece(first_ + run * stride_ + skip, std::min(bytes, length_ - skip));
+      Prefetch(run);
       visit(piece);
       bytes -= piece.size();
     }
   }
 
  private:
+  // A CPU's own prefetching is poor at short runs that lie pages apart.
+  void Prefetch(size_t run) const {
+    constexpr size_t kBytesAhead = 4096, kLineBytes = 64;
+    if (length_ >= kBytesAhead || length_ == size_) return;
+    const size_t later = run + kBytesAhead / length_;
+    if (later * length_ >= size_) return;
+    for (size_t at = 0; at < length_; at += kLineBytes) {
+      __builtin_prefetch(first_ + later * stride_ + at, /*rw=*/!std::is_const_v<Byte>);
+    }
+  }
+
   Byte* first_ = nullptr;
   size_t size_ = 0;
   size_t length_ = 0;

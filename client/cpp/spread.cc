@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "attnd/kernels/status_macros.h"
 
@@ -168,7 +167,7 @@ std::vector<Share> PlanShares(const Outgoing& request, const Problem& problem, i
 
 absl::StatusOr<Reply> SendSpread(const Outgoing& request, const Problem& problem,
                                  std::span<const Share> shares,
-                                 std::span<Connection* const> connections,
+                                 std::span<Connection* const> connections, Crew& crew,
                                  const CallOptions& options) {
   Reply result = {.transport = Transport::kStream, .parts = static_cast<int>(shares.size())};
   for (const Output& output : request.outputs) {
@@ -193,12 +192,8 @@ absl::StatusOr<Reply> SendSpread(const Outgoing& request, const Problem& problem
     if (status.ok() || absl::IsResourceExhausted(status)) return;
     if (failed.request_stop()) first_failure = status;
   };
-  {
-    // One part waits for a full server, so that it hears no more retries than from one request.
-    std::vector<std::jthread> others;
-    for (size_t i = 1; i < shares.size(); ++i) others.emplace_back(send, i, false);
-    send(0, true);
-  }
+  // One part waits for a full server, so that it hears no more retries than from one request.
+  crew.Run(shares.size(), [&](size_t i) { send(i, /*wait_for_room=*/i == 0); });
   ATTND_RETURN_IF_ERROR(first_failure);
   if (std::ranges::none_of(replies, [](const auto& reply) { return reply.ok(); })) {
     return replies[0].status();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "client/cpp/connection.h"
+#include "client/cpp/crew.h"
 
 namespace attnd::client {
 
@@ -22,7 +23,7 @@ std::vector<Share> PlanShares(const Outgoing& request, const Problem& problem, i
 // one by one, and any other failure ends them all.
 absl::StatusOr<Reply> SendSpread(const Outgoing& request, const Problem& problem,
                                  std::span<const Share> shares,
-                                 std::span<Connection* const> connections,
+                                 std::span<Connection* const> connections, Crew& crew,
                                  const CallOptions& options);
 
 }  // namespace attnd::client
