@@ -128,7 +128,7 @@ absl::Status CacheState::Release(const Deadline& deadline, bool patient) {
     const bool again = ++attempts > 1;
     v1::ReleaseCacheResponse response;
     const absl::Status status = FromGrpc(link.stub().ReleaseCache(&context, request, &response));
-    if (ReachedAnotherReplica(status)) return Outcome{status};
+    if (connection.ReachedAnotherReplica(link, status, deadline)) return Outcome{status};
     if (again && absl::IsNotFound(status)) return Outcome{};  // The first reply was lost.
     return Outcome{.status = status, .final = !patient && (again || link.CannotConnect())};
   };

@@ -2,7 +2,6 @@
 
 #include <climits>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "attnd/kernels/status_macros.h"
@@ -13,6 +12,10 @@
 
 namespace attnd::client {
 namespace {
+
+// An owner that has restarted looks like another replica, and is never found. Each of its caches
+// would search again.
+constexpr absl::Duration kPauseAfterSearch = absl::Seconds(5);
 
 absl::StatusOr<Transport> ChooseTransport(int64_t message_bytes, Transport wanted) {
   if (wanted == Transport::kSharedMemory) {
@@ -96,11 +99,6 @@ absl::Status CheckCallOptions(const CallOptions& options) {
                                                  ", expected 1 to ", kSmallMessageBytes));
 }
 
-bool ReachedAnotherReplica(const absl::Status& status) {
-  return absl::IsNotFound(status) &&
-         absl::StrContains(status.message(), "lives on another replica");
-}
-
 Connection::Connection(const std::string& address, const ClientOptions& options,
                        Credentials credentials, const CudaDriver* driver)
     : Connection(address, options,
@@ -149,9 +147,13 @@ absl::Status Connection::Retry(
       family_->answered = true;
     }
     if (status.ok() || deadline.stop.stop_requested()) return status;
-    if (ReachedAnotherReplica(status) && redials++ < kMostRedials) {
-      Redial(*current);
-      continue;
+    if (ReachedAnotherReplica(*current, status, deadline)) {
+      if (redials++ < kMostRedials) {
+        Redial(*current);
+        continue;
+      }
+      const absl::MutexLock lock(&mutex_);
+      next_search_ = absl::Now() + kPauseAfterSearch;
     }
 
     const bool unreachable = absl::IsUnavailable(status) && current->CannotConnect();
@@ -258,6 +260,17 @@ bool Connection::Refresh(const Link& failed) {
     link_ = std::make_shared<Link>(address_, reach_, options_, *std::move(credentials));
   }
   return link_.get() != &failed;
+}
+
+bool Connection::ReachedAnotherReplica(const Link& link, const absl::Status& status,
+                                       const Deadline& deadline) {
+  if (boot_id_.empty() || !absl::IsNotFound(status)) return false;
+  if (const absl::MutexLock lock(&mutex_); absl::Now() < next_search_) return false;
+  v1::GetServerInfoResponse info;
+  const auto ask = [&](const Link&, grpc::ClientContext& context) {
+    return Outcome{FromGrpc(link.stub().GetServerInfo(&context, {}, &info))};
+  };
+  return WithContext(link, deadline, ask).status.ok() && info.boot_id() != boot_id_;
 }
 
 void Connection::Redial(const Link& astray) {

@@ -23,7 +23,6 @@ absl::Status CheckCallOptions(const CallOptions& options);
 // A connection that a balancer carries may come back at another replica than a cache's owner. This
 // many new ones are then tried.
 inline constexpr int kMostRedials = 64;
-bool ReachedAnotherReplica(const absl::Status& status);
 
 // Thread-safe.
 class Connection {
@@ -80,6 +79,13 @@ class Connection {
   // Reads the credentials again. True if there is now a later link than the one that failed.
   bool Refresh(const Link& failed) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // From now on, a cache that is not found elsewhere than at this run of a server is looked for.
+  // Before any other thread has the connection.
+  void StayWith(const std::string& boot_id) { boot_id_ = boot_id; }
+  // Whether that is why a call on `link` ended with `status`. It may ask the server.
+  bool ReachedAnotherReplica(const Link& link, const absl::Status& status, const Deadline& deadline)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
   // Leaves `astray` to the calls that are on it, and gives later ones a new link.
   void Redial(const Link& astray) ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -111,7 +117,9 @@ class Connection {
   const Link::Reach reach_;
   const std::shared_ptr<Family> family_;
   const std::unique_ptr<RegionAccess> regions_;
+  std::string boot_id_;
   absl::Mutex mutex_;
+  absl::Time next_search_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::shared_ptr<const Link> link_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -33,6 +33,7 @@ absl::StatusOr<std::shared_ptr<Owner>> Pin(Connection& origin, const v1::CacheIn
       info = connection->GetServerInfo(
           {std::min(deadline.time, absl::Now() + timeout), deadline.stop}, /*first=*/true);
       if (info.ok() && info->boot_id == cache.boot_id()) {
+        connection->StayWith(cache.boot_id());
         return std::make_shared<Owner>(std::move(connection), info->limits);
       }
     }
@@ -50,7 +51,8 @@ absl::StatusOr<std::shared_ptr<Owner>> Pin(Connection& origin, const v1::CacheIn
 // Gives each step its result. Leaves in `steps` those that may be sent again, and
 // returns the failure among them that asks for the longest wait.
 Outcome Distribute(const v1::BatchStreamResponse& response, const IncomingPayloads& payloads,
-                   std::span<Shipment> shipments, int retries, std::vector<Exchange*>& steps) {
+                   std::span<Shipment> shipments, int retries, bool astray,
+                   std::vector<Exchange*>& steps) {
   Outcome outcome;
   int kept = 0;
   for (int i = 0; i < response.results_size(); ++i) {
@@ -66,7 +68,7 @@ Outcome Distribute(const v1::BatchStreamResponse& response, const IncomingPayloa
     if (result.retry_delay_ms() > 0) failure.pushback = absl::Milliseconds(result.retry_delay_ms());
     reply = failure.status;
     if (!RetryDelay(failure.status, failure.pushback, retries) &&
-        !ReachedAnotherReplica(failure.status)) {
+        !(astray && absl::IsNotFound(failure.status))) {
       continue;
     }
     if (kept == 0 || failure.pushback > outcome.pushback) outcome = failure;
@@ -124,7 +126,12 @@ Outcome Owner::TryTogether(const std::shared_ptr<const Link>& link, std::vector<
                                   message.requests_size()))};
   }
   trip.answered = true;
-  return Distribute(response, *received, shipments, trip.retries, steps);
+  const auto not_found = [](const v1::BatchResult& result) {
+    return result.code() == grpc::NOT_FOUND;
+  };
+  const bool astray = std::ranges::any_of(response.results(), not_found) &&
+                      connection_->ReachedAnotherReplica(*link, absl::NotFoundError(""), deadline);
+  return Distribute(response, *received, shipments, trip.retries, astray, steps);
 }
 
 void Owner::SendTogether(std::vector<Exchange*> steps, const CallOptions& options,
