@@ -24,8 +24,10 @@ TEST(BackwardJob, GivesTheSameBitsHoweverItIsChunkedAndSliced) {
     const BackwardCase c = BackwardOf(DrawCase(seed, {.max_length = 400, .max_head_dim = 16}));
     Rig rig({.memory_bytes = 1 << 30,
              .launch_size = {.flops = static_cast<double>(random.LogUniform(1'000'000'000))}});
-    const auto job = rig.scheduler->Admit(c.problem(), {}).value();
+    auto job = rig.scheduler->Admit(c.problem(), {}).value();  // Only to learn its size.
     std::ranges::fill(rig.backends[0]->memory().first(rig.used_bytes()), std::byte{0xff});
+    job.reset();
+    job = rig.scheduler->Admit(c.problem(), {}).value();
 
     const Gradients expected = ComputeDirectly(c);
     const auto check = [&](Role role, const Bytes& whole) {
