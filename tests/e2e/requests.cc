@@ -46,8 +46,8 @@ Answer Send(const client::Client& client, const test::Case& c, const client::Cal
 }
 
 test::BackwardCase WithForwardPass(const client::Client& client, test::Case c) {
-  test::Result result = Send(client, c);
-  return test::MakeBackwardCase(std::move(c), std::move(result));
+  Answer answer = Send(client, c);
+  return test::MakeBackwardCase(std::move(c), {std::move(answer.out), std::move(answer.lse)});
 }
 
 test::Gradients ToGradients(const test::BackwardCase& c,

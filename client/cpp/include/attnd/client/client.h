@@ -24,7 +24,8 @@
 #include "attnd/kernels/backward_problem.h"
 #include "attnd/kernels/problem.h"
 
-struct CUstream_st;  // What a cudaStream_t points to.
+// What a cudaStream_t points to.
+struct CUstream_st;  // NOLINT(readability-identifier-naming)
 
 namespace attnd::client {
 
