@@ -241,7 +241,7 @@ TEST_F(LimitsTest, PooledMemoryNeverShowsOneCallerAnothersBytes) {
   }
 
   leave_secrets();
-  launch_status_ = absl::InternalError("the launch failed");
+  SetLaunchStatus(absl::InternalError("the launch failed"));
   StreamCall failed(*stub_);
   failed.Send(messages_);
   EXPECT_THAT(failed.Finish(), Fails(kInternal, "the launch failed"));

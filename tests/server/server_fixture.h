@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "server/server.h"
 #include "tests/server/calls.h"
@@ -27,6 +28,7 @@ class ServerTest : public ::testing::Test {
       backend->before_run = [this] {
         ++launches_;
         gate_.WaitForNotification();
+        const absl::MutexLock lock(&mutex_);
         return launch_status_;
       };
       Prepare(*backend);
@@ -45,6 +47,11 @@ class ServerTest : public ::testing::Test {
     if (!gate_.HasBeenNotified()) gate_.Notify();
   }
 
+  void SetLaunchStatus(const absl::Status& status) {
+    const absl::MutexLock lock(&mutex_);
+    launch_status_ = status;
+  }
+
   double Metric(const std::string& series) {
     const std::string page = server_->RenderMetrics();
     const size_t at = page.find("\n" + series + " ");
@@ -57,9 +64,14 @@ class ServerTest : public ::testing::Test {
   double UsedBytes() { return Metric(R"(attnd_pool_used_bytes{device="cpu",pool="requests"})"); }
   double QueueDepth() { return Metric(R"(attnd_queue_depth{device="cpu"})"); }
 
+  // TSan can't see that the socket orders a test's use of a region and the server's. Reading the
+  // metrics takes each batcher's lock, which shows it.
   absl::Status Attend(const v1::AttendRequest& request) {
     grpc::ClientContext context;
-    return FromGrpc(stub_->Attend(&context, request, &response_));
+    server_->RenderMetrics();
+    const grpc::Status status = stub_->Attend(&context, request, &response_);
+    server_->RenderMetrics();
+    return FromGrpc(status);
   }
 
   // A call that holds the only worker until the gate opens.
@@ -75,7 +87,8 @@ class ServerTest : public ::testing::Test {
   Server::Options options_ = {.rpc = {.listen = "127.0.0.1:0"}};
   int devices_ = 1;
   absl::Notification gate_;
-  absl::Status launch_status_;
+  absl::Mutex mutex_;
+  absl::Status launch_status_ ABSL_GUARDED_BY(mutex_);
   std::atomic<int> launches_ = 0;
   std::unique_ptr<Server> server_;
   std::shared_ptr<grpc::Channel> channel_;

@@ -187,7 +187,7 @@ TEST_F(ServerTest, AClientThatLeftIsNotCountedAsOneThatSentTooLittle) {
 }
 
 TEST_F(ServerTest, ALostDeviceFailsItsWorkAndStopsTheServer) {
-  launch_status_ = absl::UnavailableError("fell off the bus");
+  SetLaunchStatus(absl::UnavailableError("fell off the bus"));
   Start();
   const auto running = Block();
   UnaryCall queued(*stub_, small_);
@@ -225,11 +225,11 @@ TEST_F(ServerTest, ALaunchThatNeverEndsFailsItsDeviceAndHoldsNobodyUp) {
 }
 
 TEST_F(ServerTest, ALaunchThatRunsOutOfDeviceMemoryFailsAlone) {
-  launch_status_ = absl::ResourceExhaustedError("out of memory");
+  SetLaunchStatus(absl::ResourceExhaustedError("out of memory"));
   Start();
   OpenGate();
   EXPECT_THAT(UnaryCall(*stub_, small_).status.get(), Fails(kResourceExhausted, "out of memory"));
-  launch_status_ = absl::OkStatus();
+  SetLaunchStatus(absl::OkStatus());
   EXPECT_EQ(UnaryCall(*stub_, small_).status.get(), absl::OkStatus());
   EXPECT_EQ(server_->Health(), absl::OkStatus());
 }
