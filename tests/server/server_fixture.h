@@ -29,7 +29,8 @@ class ServerTest : public ::testing::Test {
         ++launches_;
         gate_.WaitForNotification();
         const absl::MutexLock lock(&mutex_);
-        return launch_status_;
+        // Not a copy, whose count of references TSan would see only half of.
+        return absl::Status(launch_status_.code(), launch_status_.message());
       };
       Prepare(*backend);
       backends.push_back(std::move(backend));
