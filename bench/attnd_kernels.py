@@ -36,6 +36,8 @@ class _Call(ctypes.Structure):
         ("pool_bytes", ctypes.c_int64),
         ("scratch", ctypes.c_void_p),
         ("scratch_bytes", ctypes.c_int64),
+        *((name, ctypes.c_void_p) for name in ("dout", "dq", "dk", "dv")),
+        ("deterministic", ctypes.c_int64),
     )
 
 
@@ -101,8 +103,12 @@ def prepare(
     cu_seqlens: Sequence[int] = (),
     paged: bool = False,
     threads: int = 1,
-) -> Callable[[], torch.Tensor]:
-    """Returns a function that validates, plans and runs the attention, and returns its output.
+    dout: torch.Tensor | None = None,
+    deterministic: bool = True,
+) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """Returns a function that validates, plans and runs the attention, and returns (out,).
+
+    With `dout` the forward pass runs now, and the function returns (dq, dk, dv).
 
     The tensors are contiguous and [batch, length, heads, dim], or without the batch axis where
     `cu_seqlens` is given. `backend` is "cpu", "cuda" or "cuda_portable". With `paged`, k and v are
@@ -112,7 +118,8 @@ def prepare(
         raise ValueError("q, k and v must be contiguous")
     out = q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    scratch = q.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
+    scratch_bytes = _SCRATCH_BYTES + (0 if dout is None else 8 * q.numel())
+    scratch = q.new_empty(scratch_bytes, dtype=torch.uint8)
     tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "scratch": scratch}
     if paged:
         tensors |= _shuffled_pages(k, v)
@@ -131,17 +138,25 @@ def prepare(
         window_left=window_left,
         softcap=softcap,
         pool_bytes=tensors["k"].nbytes,
-        scratch_bytes=_SCRATCH_BYTES,
+        scratch_bytes=scratch_bytes,
+        deterministic=deterministic,
         cu_seqlens=(ctypes.c_int64 * len(cu_seqlens))(*cu_seqlens) if cu_seqlens else None,
         **{name: tensor.data_ptr() for name, tensor in tensors.items()},
     )
 
-    def run() -> torch.Tensor:
+    def run(*results: str) -> tuple[torch.Tensor, ...]:
         if error := _library().AttndRun(ctypes.byref(call)):
             raise RuntimeError(error.decode())
-        return tensors["out"]  # Naming `tensors` keeps all of them alive.
+        return tuple(tensors[name] for name in results)  # Naming `tensors` keeps all of them alive.
 
-    return run
+    if dout is None:
+        return functools.partial(run, "out")
+    run()
+    gradients = {f"d{name}": torch.full_like(tensors[name], torch.nan) for name in "qkv"}
+    for name, tensor in {"dout": dout, **gradients}.items():
+        tensors[name] = tensor
+        setattr(call, name, tensor.data_ptr())
+    return functools.partial(run, *gradients)
 
 
 def prepare_backward(

@@ -82,8 +82,9 @@ def implementations(inputs: list[torch.Tensor], causal: bool, threads: int) -> d
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
 
     views = [tensor.transpose(1, 2) for tensor in inputs]
+    ours = attnd_kernels.prepare(*inputs, backend="cpu", causal=causal, threads=threads)
     return {
-        "attnd": attnd_kernels.prepare(*inputs, backend="cpu", causal=causal, threads=threads),
+        "attnd": lambda: ours()[0],
         "pytorch": functools.partial(pytorch, *views),
         "pytorch, head-major": functools.partial(pytorch, *(view.contiguous() for view in views)),
     }

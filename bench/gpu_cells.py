@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -29,6 +29,7 @@ class Cell:
     window_left: int = -1
     softcap: float = 0
     decode: bool = False  # One query, at the end of each sequence.
+    backward: bool = False
 
     def rate(self, milliseconds: float) -> float:
         """TFLOP/s, or for decode the GB/s of K and V read."""
@@ -42,7 +43,9 @@ class Cell:
             hidden = max(0, n - self.window_left) if self.window_left >= 0 else 0
             return (n**2 - hidden**2) / (2 if self.causal else 1)
 
-        return 2 * (self.head_dim + self.value_dim) * self.heads * sum(map(pairs, self.lengths))
+        d, dv = self.head_dim, self.value_dim
+        depth = 3 * d + 2 * dv if self.backward else d + dv
+        return 2 * depth * self.heads * sum(map(pairs, self.lengths))
 
     def inputs(self, dtype: torch.dtype) -> Inputs:
         ragged = len(set(self.lengths)) > 1
@@ -59,6 +62,7 @@ class Cell:
             window_left=self.window_left,
             softcap=self.softcap,
             cu_seqlens=(0, *itertools.accumulate(self.lengths)) if ragged else (),
+            dout=normal(rows, self.heads, self.value_dim) if self.backward else None,
         )
 
 
@@ -89,7 +93,8 @@ DECODE = [
     Cell(f"decode {batch} x {n}", (n,) * batch, False, 128, 128, heads=32, kv_heads=8, decode=True)
     for batch, n in ((1, 8192), (1, 131072), (16, 8192), (64, 4096), (256, 1024))
 ]
-CELLS = [*GRID, *OTHER_DIMS, RAGGED, WINDOW, SOFTCAP, *DECODE]
+BACKWARD_GRID = [dataclasses.replace(cell, name=f"back {cell.name}", backward=True) for cell in GRID]
+CELLS = [*GRID, *OTHER_DIMS, RAGGED, WINDOW, SOFTCAP, *DECODE, *BACKWARD_GRID]
 
 
 def exact_samples(cell: Cell, x: Inputs) -> Iterator[tuple[torch.Tensor, int, torch.Tensor]]:
@@ -112,11 +117,29 @@ def exact_samples(cell: Cell, x: Inputs) -> Iterator[tuple[torch.Tensor, int, to
         yield tokens, head, scores.softmax(-1) @ v[keys].double()
 
 
-def check(name: str, cell: Cell, x: Inputs, out: torch.Tensor) -> None:
-    out = out.flatten(0, -3)
-    if not out.isfinite().all():
-        sys.exit(f"{name} on {cell.name}: the output is not finite")
-    for tokens, head, exact in exact_samples(cell, x):
-        error = float((out[tokens, head] - exact).norm() / exact.norm())
-        if error > torch.finfo(out.dtype).eps:
-            sys.exit(f"{name} on {cell.name}: the output is wrong, by {error:.2g} of its norm")
+def exact_gradients(cell: Cell, x: Inputs) -> tuple[torch.Tensor, ...]:
+    """dq, dk and dv in float64, for the last head of the last sequence of a cell of the grid."""
+    assert x.dout is not None
+    q, k, v = (tensor[-1, :, -1].double().requires_grad_() for tensor in (x.q, x.k, x.v))
+    scores = q @ k.T / math.sqrt(cell.head_dim)
+    if cell.causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+    return torch.autograd.grad(scores.softmax(-1) @ v, (q, k, v), x.dout[-1, :, -1].double())
+
+
+def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...]], None]:
+    """Returns a function that exits unless an implementation's results are right."""
+    gradients = exact_gradients(cell, x) if cell.backward else ()
+    samples = [] if cell.backward else list(exact_samples(cell, x))
+
+    def check(name: str, results: tuple[torch.Tensor, ...]) -> None:
+        if not all(result.isfinite().all() for result in results):
+            sys.exit(f"{name} on {cell.name}: the output is not finite")
+        pairs = [(results[0].flatten(0, -3)[tokens, head], exact) for tokens, head, exact in samples]
+        pairs += [(results[n][-1, :, -1], exact) for n, exact in enumerate(gradients)]
+        for got, exact in pairs:
+            error = float((got - exact).norm() / exact.norm())
+            if error > torch.finfo(got.dtype).eps:
+                sys.exit(f"{name} on {cell.name}: the output is wrong, by {error:.2g} of its norm")
+
+    return check

@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnd_kernels
 
-Run = Callable[[], torch.Tensor]
+Run = Callable[[], tuple[torch.Tensor, ...]]  # Gives (out,), or (dq, dk, dv).
+Forward = Callable[[], torch.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Inputs:
     window_left: int = -1
     softcap: float = 0
     cu_seqlens: tuple[int, ...] = ()
+    dout: torch.Tensor | None = None  # Asks for the backward pass.
 
     def varlen_arguments(self) -> tuple[Any, ...]:
         """q, k, v, both cu_seqlens and both longest lengths, as the FlashAttentions take them."""
@@ -35,7 +37,7 @@ class Inputs:
         return self.q, self.k, self.v, ends, ends, longest, longest
 
 
-def _ours(backend: str, x: Inputs, paged: bool = False) -> Run:
+def _ours(backend: str, x: Inputs, **options: Any) -> Run:
     return attnd_kernels.prepare(
         x.q,
         x.k,
@@ -45,15 +47,34 @@ def _ours(backend: str, x: Inputs, paged: bool = False) -> Run:
         window_left=x.window_left,
         softcap=x.softcap,
         cu_seqlens=x.cu_seqlens,
-        paged=paged,
+        dout=x.dout,
+        **options,
     )
 
 
 def _paged(x: Inputs) -> Run | None:
-    return None if x.cu_seqlens or x.q.shape[-1] != 128 else _ours("cuda", x, paged=True)
+    if x.cu_seqlens or x.q.shape[-1] != 128 or x.dout is not None:
+        return None
+    return _ours("cuda", x, paged=True)
 
 
-def _pytorch(backend: SDPBackend, x: Inputs) -> Run | None:
+def _any_order(x: Inputs) -> Run | None:
+    return None if x.dout is None else _ours("cuda", x, deterministic=False)
+
+
+def _peer(make: Callable[[Inputs], Forward | None], x: Inputs) -> Run | None:
+    """A peer's backward pass is what autograd runs for it."""
+    if x.dout is None:
+        forward = make(x)
+        return forward and (lambda: (forward(),))
+    q, k, v = (tensor.detach().requires_grad_() for tensor in (x.q, x.k, x.v))
+    if (traced := make(dataclasses.replace(x, q=q, k=k, v=v))) is None:
+        return None
+    out = functools.cache(traced)
+    return lambda: torch.autograd.grad(out(), (q, k, v), x.dout, retain_graph=True)
+
+
+def _pytorch(backend: SDPBackend, x: Inputs) -> Forward | None:
     if x.cu_seqlens or x.window_left >= 0 or x.softcap:
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (x.q, x.k, x.v))
@@ -67,14 +88,14 @@ def _pytorch(backend: SDPBackend, x: Inputs) -> Run | None:
     return run
 
 
-def _fa2(x: Inputs) -> Run | None:
+def _fa2(x: Inputs) -> Forward | None:
     if not x.cu_seqlens:
         return _pytorch(SDPBackend.FLASH_ATTENTION, x)
     arguments = (*x.varlen_arguments(), 0.0, x.causal, False)  # No dropout, no debug mask.
     return lambda: torch.ops.aten._flash_attention_forward(*arguments)[0]
 
 
-def _fa3(x: Inputs) -> Run | None:
+def _fa3(x: Inputs) -> Forward | None:
     try:
         fa3 = importlib.import_module("flash_attn_interface")
     except ImportError:
@@ -87,8 +108,8 @@ def _fa3(x: Inputs) -> Run | None:
     return functools.partial(fa3.flash_attn_func, x.q, x.k, x.v, causal=x.causal, **decode)
 
 
-def _materialized(x: Inputs) -> Run | None:
-    if x.causal or x.q.shape[-2] != x.k.shape[-2]:
+def _materialized(x: Inputs) -> Forward | None:
+    if x.causal or x.q.shape[-2] != x.k.shape[-2] or x.dout is not None:
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (x.q, x.k, x.v))
     scale = q.shape[-1] ** -0.5
@@ -99,9 +120,10 @@ def _materialized(x: Inputs) -> Run | None:
 IMPLEMENTATIONS: dict[str, Callable[[Inputs], Run | None]] = {
     "attnd": functools.partial(_ours, "cuda"),
     "paged": _paged,
-    "fa3": _fa3,
-    "cudnn": functools.partial(_pytorch, SDPBackend.CUDNN_ATTENTION),
+    "any_order": _any_order,
+    "fa3": functools.partial(_peer, _fa3),
+    "cudnn": functools.partial(_peer, functools.partial(_pytorch, SDPBackend.CUDNN_ATTENTION)),
     "portable": functools.partial(_ours, "cuda_portable"),
-    "fa2": _fa2,
-    "materialized": _materialized,
+    "fa2": functools.partial(_peer, _fa2),
+    "materialized": functools.partial(_peer, _materialized),
 }

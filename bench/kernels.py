@@ -8,6 +8,7 @@ against float64 before it is timed. docs/performance.md explains the method.
 import argparse
 import collections
 import json
+import re
 import statistics
 import sys
 import time
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from gpu_cells import CELLS, DECODE, FULL_CAUSAL, GRID, OTHER_DIMS, RAGGED, WINDOW, Cell, check
+from gpu_cells import BACKWARD_GRID, CELLS, DECODE, FULL_CAUSAL, GRID, OTHER_DIMS, RAGGED, WINDOW, Cell, checker
 from gpu_peers import IMPLEMENTATIONS, Run
 
 REST_SECONDS = 0.2  # Lets the card cool, so that the order of the runs does not matter.
@@ -34,19 +35,20 @@ def milliseconds(run: Run) -> float:
 def checked_runs(cell: Cell, names: list[str], dtype: torch.dtype) -> dict[str, Run]:
     """The implementations that run this cell, all on the same tensors."""
     x = cell.inputs(dtype)
+    check = checker(cell, x)
     runs = {}
     for name in names:
         if (run := IMPLEMENTATIONS[name](x)) is None:
             continue
         try:
             with warnings.catch_warnings(action="ignore"):  # PyTorch explains a refusal at length.
-                out = run()
+                results = run()
         except RuntimeError as error:
-            if name in ("attnd", "paged", "portable"):
+            if name in ("attnd", "paged", "any_order", "portable"):
                 raise
             print(f"{name} skips {cell.name}: {str(error).splitlines()[0]}", file=sys.stderr)
             continue
-        check(name, cell, x, out)
+        check(name, results)
         runs[name] = run
     return runs
 
@@ -85,6 +87,14 @@ def ratios(times: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
     compare("d128, n >= 4096: paged / attnd", long_d128, "paged", "attnd")
     compare("decode: paged / the better of cudnn and fa2", DECODE, "paged", "cudnn", "fa2")
     compare("decode: paged / fa3", DECODE, "paged", "fa3")
+    narrow = [cell for cell in BACKWARD_GRID if cell.head_dim <= 128]
+    for ours in ("attnd", "any_order"):
+        compare(f"backward, d64 and d128: {ours} / cudnn", narrow, ours, "cudnn")
+        compare(f"backward, d64 and d128: {ours} / fa3", narrow, ours, "fa3")
+    wide = [cell for cell in BACKWARD_GRID if cell not in narrow]
+    for peer in ("fa2", "cudnn", "fa3"):
+        compare(f"backward, d256: attnd / {peer}", wide, "attnd", peer)
+    compare("backward: portable / fa2", BACKWARD_GRID, "portable", "fa2")
     full, window = (times.get(cell.name, {}).get("attnd") for cell in (FULL_CAUSAL, WINDOW))
     if full and window:
         results["window / our full causal"] = {"geomean": full / window, "least": full / window}
@@ -94,21 +104,21 @@ def ratios(times: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("kernels.json"), help="where to write")
-    parser.add_argument("--cells", default="", help="only the cells whose name holds this text")
+    parser.add_argument("--cells", default="", help="only the cells whose name this regex finds")
     parser.add_argument("--only", nargs="+", choices=IMPLEMENTATIONS, default=list(IMPLEMENTATIONS))
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, help="bursts a cell")
     args = parser.parse_args()
-    cells = [cell for cell in CELLS if args.cells in cell.name]
+    cells = [cell for cell in CELLS if re.search(args.cells, cell.name)]
     if not cells:
-        parser.error(f"no cell's name holds {args.cells!r}; one is {CELLS[0].name!r}")
+        parser.error(f"no cell's name matches {args.cells!r}; one is {CELLS[0].name!r}")
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU here; bench/cpu.py measures the CPU kernel")
 
     torch.manual_seed(0)
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     print(torch.cuda.get_device_name(), args.dtype, versions)
-    print(f"{'TFLOP/s; decode: GB/s':22}", *(f"{name:>12}" for name in args.only))
+    print(f"{'TFLOP/s; decode: GB/s':24}", *(f"{name:>12}" for name in args.only))
     times, rates = {}, {}
     for cell in cells:
         times[cell.name] = measure(
@@ -116,7 +126,7 @@ def main() -> None:
         )
         row = rates[cell.name] = {key: cell.rate(ms) for key, ms in times[cell.name].items()}
         texts = (f"{row[name]:.0f}" if name in row else "-" for name in args.only)
-        print(f"{cell.name:22}", *(f"{text:>12}" for text in texts), flush=True)
+        print(f"{cell.name:24}", *(f"{text:>12}" for text in texts), flush=True)
 
     summary = ratios(times)
     for label, ratio in summary.items():

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "attnd/kernels/backward_problem.h"
 #include "attnd/kernels/backward_reference.h"
 #include "attnd/kernels/cpu.h"
@@ -38,8 +39,11 @@ struct Call {
   // [batch, kv_len / kPageTokens], or null. k and v then point into a pool of pages.
   const int32_t* page_table;
   int64_t pool_bytes;
-  void* scratch;  // For the first segment.
+  void* scratch;
   int64_t scratch_bytes;
+  const void* dout;  // Null for the forward pass. The backward pass reads out and lse.
+  void *dq, *dk, *dv;
+  int64_t deterministic;
 };
 
 absl::StatusOr<Problem> MakeProblem(const Call& call) {
@@ -86,9 +90,35 @@ absl::StatusOr<Engine*> EngineFor(int64_t key, const typename Engine::Options& o
 }
 
 template <typename Engine>
+absl::Status RunBackward(Engine& engine, std::vector<BackwardSegment> segments,
+                         absl::FunctionRef<std::byte*(int64_t bytes)> scratch) {
+  std::vector<int64_t> offsets = {0};
+  for (const BackwardSegment& segment : segments) {
+    ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, engine.PlanBackward(segment));
+    offsets.push_back(offsets.back() +
+                      CeilDiv(plan.scratch_bytes, kScratchAlignment) * kScratchAlignment);
+  }
+  std::byte* const memory = scratch(offsets.back());
+  if (memory == nullptr) return absl::InvalidArgumentError("the scratch memory is too small");
+  for (size_t i = 0; i < segments.size(); ++i) segments[i].scratch = memory + offsets[i];
+  return engine.RunBackward(segments);
+}
+
+template <typename Engine>
 absl::Status RunOn(int64_t key, const typename Engine::Options& options, const Call& call) {
   ATTND_ASSIGN_OR_RETURN(Engine* const engine, EngineFor<Engine>(key, options));
   ATTND_ASSIGN_OR_RETURN(const Problem problem, MakeProblem(call));
+  if (call.dout != nullptr) {
+    ATTND_ASSIGN_OR_RETURN(
+        const BackwardProblem backward,
+        BackwardProblem::Create({problem.spec(), problem.out_spec(), problem.out_spec(),
+                                 problem.lse_spec(), call.deterministic != 0}));
+    return RunBackward(
+        *engine, backward.Segments({BuffersOf(call), call.dout, call.dq, call.dk, call.dv}),
+        [&](int64_t bytes) {
+          return static_cast<std::byte*>(bytes <= call.scratch_bytes ? call.scratch : nullptr);
+        });
+  }
   std::vector<Segment> segments = problem.Segments(BuffersOf(call));
   if (segments.empty()) return absl::OkStatus();
   ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, engine->Plan(segments[0]));
@@ -159,19 +189,14 @@ absl::StatusOr<BackwardProblem> MakeProblem(const GradientCall& call) {
                                   *call.lse.Spec()});
 }
 
-absl::Status RunBackward(CpuAttention& cpu, std::vector<BackwardSegment> segments) {
-  std::vector<int64_t> offsets = {0};
-  for (const BackwardSegment& segment : segments) {
-    ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, cpu.PlanBackward(segment));
-    offsets.push_back(offsets.back() + CeilDiv(plan.scratch_bytes, kScratchAlignment));
-  }
+// Kept between calls, as a pool would keep it.
+std::byte* HostScratch(int64_t bytes) {
   struct alignas(kScratchAlignment) Unit {
     std::byte bytes[kScratchAlignment];
   };
-  static auto& scratch = *new std::vector<Unit>;  // Kept between calls, as a pool would keep it.
-  scratch.resize(std::max<size_t>(scratch.size(), offsets.back()));
-  for (size_t i = 0; i < segments.size(); ++i) segments[i].scratch = scratch.data() + offsets[i];
-  return cpu.RunBackward(segments);
+  static auto& units = *new std::vector<Unit>;
+  units.resize(std::max<size_t>(units.size(), bytes / kScratchAlignment + 1));
+  return units.front().bytes;
 }
 
 absl::Status Run(const GradientCall& call) {
@@ -198,7 +223,7 @@ absl::Status Run(const GradientCall& call) {
       CpuAttention* const cpu,
       EngineFor<CpuAttention>(call.threads, {.threads = static_cast<int>(call.threads)}));
   return step == "forward" ? cpu->Run(problem.forward().Segments(buffers.forward))
-                           : RunBackward(*cpu, problem.Segments(buffers));
+                           : RunBackward(*cpu, problem.Segments(buffers), HostScratch);
 }
 
 const char* MessageOf(const absl::Status& status) {

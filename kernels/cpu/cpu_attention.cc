@@ -17,6 +17,7 @@
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/schedule.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/part_checks.h"
 
 namespace attnd {
 namespace cpu {
@@ -86,7 +87,7 @@ class Engine final : public CpuAttention {
     for (const Segment& segment : segments) {
       ATTND_RETURN_IF_ERROR(CheckSegment(segment));
       if (segment.sequences.empty() || segment.rows.empty()) continue;
-      ATTND_RETURN_IF_ERROR(CheckPart(segment));
+      ATTND_RETURN_IF_ERROR(CheckPart(segment, kTileRows));
       (SplitCount(segment) == 1 ? whole : split).push_back(&segment);
     }
     const absl::MutexLock lock(&mutex_);
@@ -117,7 +118,7 @@ class Engine final : public CpuAttention {
       ATTND_RETURN_IF_ERROR(CheckSegment(segment));
       if (segment.sequences.empty() || (segment.keys.empty() && segment.forward.kv_len > 0))
         continue;
-      ATTND_RETURN_IF_ERROR(CheckPart(segment));
+      ATTND_RETURN_IF_ERROR(CheckPart(segment, kTileKeys));
       parts.push_back(&segment);
     }
     ATTND_RETURN_IF_ERROR(CheckScratchIsNotShared(parts));

@@ -1,9 +1,12 @@
-set(hopper_sources sm90/bfloat16.cu sm90/float16.cu)
+set(hopper_sources
+  sm90/bfloat16.cu sm90/float16.cu
+  backward/sm90/bfloat16.cu backward/sm90/float16.cu)
 set(portable_sources
-  byte_copy.cu row_copy.cu decode/table.cu sm80/bfloat16.cu sm80/float16.cu sm80/float32.cu)
+  byte_copy.cu row_copy.cu decode/table.cu sm80/bfloat16.cu sm80/float16.cu sm80/float32.cu
+  backward/rows.cu backward/sm80/bfloat16.cu backward/sm80/float16.cu backward/sm80/float32.cu)
 target_sources(attnd_kernels PRIVATE
   cuda_attention.cc cuda_status.cc kernel_choice.cc launcher.cc layout.cc repack.cc
-  sm90/tensor_maps.cc ${hopper_sources} ${portable_sources})
+  backward/layout.cc sm90/tensor_maps.cc ${hopper_sources} ${portable_sources})
 
 set_source_files_properties(${hopper_sources} TARGET_DIRECTORY attnd_kernels PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")

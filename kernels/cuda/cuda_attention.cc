@@ -6,11 +6,13 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/cuda.h"
 #include "attnd/kernels/status_macros.h"
+#include "kernels/cuda/backward/layout.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/kernel_choice.h"
 #include "kernels/cuda/launcher.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/cuda/repack.h"
+#include "kernels/part_checks.h"
 
 namespace attnd {
 namespace gpu {
@@ -20,6 +22,26 @@ namespace {
 int64_t ScratchBytes(const Segment& segment, const Kernel& kernel) {
   return RepackBytes(segment) + KernelScratchBytes(WithPaddedDims(segment), kernel);
 }
+
+absl::Status NoScratch(int64_t bytes) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("Segment::scratch: got null, expected ", bytes, " bytes"));
+}
+
+absl::Status CheckItems(int64_t items) {
+  if (items <= kMaxLaunchItems) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "q.shape: got ", items, " blocks of rows over all sequences and heads, expected at most ",
+      kMaxLaunchItems, " on a GPU"));
+}
+
+// What one call queues, in this order. Nothing is queued until all of it is known to be valid.
+template <typename Part>
+struct Queue {
+  std::vector<RowCopy> before;
+  std::map<std::pair<Stage, const Kernel*>, std::vector<Part>> launches;
+  std::vector<RowCopy> after;
+};
 
 class CudaAttentionImpl final : public CudaAttention {
  public:
@@ -37,55 +59,75 @@ class CudaAttentionImpl final : public CudaAttention {
   }
 
   absl::Status Run(std::span<const Segment> segments) override {
-    std::map<const Kernel*, std::vector<Segment>> launches;
-    std::vector<RowCopy> before, after;
+    Queue<Segment> queue;
     for (const Segment& segment : segments) {
       if (segment.sequences.empty() || segment.rows.empty()) continue;
       ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, Choose(segment));
-      ATTND_RETURN_IF_ERROR(CheckPart(segment, *kernel));
-      launches[kernel].push_back(Repack(segment, kernel->tile_keys, before, after));
+      ATTND_RETURN_IF_ERROR(CheckPart(segment, kernel->tile_rows));
+      if (segment.scratch == nullptr && ScratchBytes(segment, *kernel) > 0)
+        return NoScratch(ScratchBytes(segment, *kernel));
+      queue.launches[{Stage::kForward, kernel}].push_back(
+          Repack(segment, kernel->tile_keys, queue.before, queue.after));
     }
-
-    ATTND_RETURN_IF_ERROR(UseDevice(options_.device));
-    ATTND_RETURN_IF_ERROR(CudaStatus(LaunchRowCopies(before, options_.stream), "repacking inputs"));
-    for (auto& [kernel, list] : launches) {
-      ATTND_RETURN_IF_ERROR(launcher_->Launch(*kernel, std::move(list)));
-    }
-    return CudaStatus(LaunchRowCopies(after, options_.stream), "unpacking outputs");
+    return Start(std::move(queue));
   }
 
-  absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment&) const override {
-    return absl::UnimplementedError("no GPU kernel computes gradients");
+  absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const override {
+    ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, Choose(segment));
+    return KernelPlan{
+        .name = kernel->name.c_str(),
+        .tile_rows = kernel->tile_rows,
+        .tile_keys = kernel->tile_keys,
+        .scratch_bytes = backward::Part(segment, *kernel).ScratchBytes() + RepackBytes(segment),
+        .workspace_bytes = sizeof(backward::Plan)};
   }
-  absl::Status RunBackward(std::span<const BackwardSegment>) override {
-    return absl::UnimplementedError("no GPU kernel computes gradients");
+
+  absl::Status RunBackward(std::span<const BackwardSegment> segments) override {
+    Queue<backward::Part> queue;
+    std::vector<const BackwardSegment*> checked;
+    for (const BackwardSegment& segment : segments) {
+      if (segment.sequences.empty() || (segment.keys.empty() && segment.forward.kv_len > 0)) continue;
+      ATTND_ASSIGN_OR_RETURN(const Kernel* main, Choose(segment));
+      ATTND_RETURN_IF_ERROR(CheckPart(segment, main->tile_keys));
+      backward::Part part(segment, *main);
+      if (segment.scratch == nullptr && RepackBytes(segment) > 0) return NoScratch(RepackBytes(segment));
+      part.segment = Repack(segment, static_cast<std::byte*>(segment.scratch) + part.ScratchBytes(),
+                            queue.before, queue.after);
+      for (const Stage stage : {Stage::kPrepare, Stage::kBackward, Stage::kFinish}) {
+        ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment.forward, stage));
+        if (CountItems(part, *kernel) > 0) queue.launches[{stage, kernel}].push_back(part);
+      }
+      checked.push_back(&segment);
+    }
+    ATTND_RETURN_IF_ERROR(CheckScratchIsNotShared(checked));
+    return Start(std::move(queue));
   }
 
  private:
   absl::StatusOr<const Kernel*> Choose(const Segment& segment) const {
     ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment));
-    if (const int64_t items = CountItems(segment, *kernel); items > kMaxLaunchItems) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "q.shape: got ", items, " blocks of rows over all sequences and heads, expected at most ",
-          kMaxLaunchItems, " on a GPU"));
-    }
+    ATTND_RETURN_IF_ERROR(CheckItems(CountItems(segment, *kernel)));
     return kernel;
   }
 
-  static absl::Status CheckPart(const Segment& segment, const Kernel& kernel) {
-    const Range rows = segment.rows;
-    if (rows.begin % kernel.tile_rows != 0 ||
-        (rows.end % kernel.tile_rows != 0 && rows.end != segment.q_len)) {
-      return absl::InvalidArgumentError(absl::StrCat("Segment::rows: got ", rows.begin, " to ",
-                                                     rows.end, ", expected edges of tiles of ",
-                                                     kernel.tile_rows, " rows"));
+  // The main stage's.
+  absl::StatusOr<const Kernel*> Choose(const BackwardSegment& segment) const {
+    ATTND_RETURN_IF_ERROR(CheckHasNoPages(segment));
+    ATTND_ASSIGN_OR_RETURN(const Kernel* kernel,
+                           ChooseKernel(kernels_, segment.forward, Stage::kBackward));
+    ATTND_RETURN_IF_ERROR(CheckItems(backward::Part(segment, *kernel).MostItems(*kernel)));
+    return kernel;
+  }
+
+  template <typename Part>
+  absl::Status Start(Queue<Part> queue) {
+    ATTND_RETURN_IF_ERROR(UseDevice(options_.device));
+    ATTND_RETURN_IF_ERROR(
+        CudaStatus(LaunchRowCopies(queue.before, options_.stream), "repacking inputs"));
+    for (auto& [key, parts] : queue.launches) {
+      ATTND_RETURN_IF_ERROR(launcher_->Launch(*key.second, std::move(parts)));
     }
-    if (const int64_t bytes = ScratchBytes(segment, kernel);
-        bytes > 0 && segment.scratch == nullptr) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("Segment::scratch: got null, expected ", bytes, " bytes"));
-    }
-    return absl::OkStatus();
+    return CudaStatus(LaunchRowCopies(queue.after, options_.stream), "unpacking outputs");
   }
 
   const Options options_;

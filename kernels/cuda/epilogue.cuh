@@ -35,13 +35,13 @@ ATTND_DEVICE uint4 TransposeQuad(uint4 words) {
 // Each quad trades values until a lane holds eight adjacent columns, and so writes whole sectors
 // without a detour through shared memory, of which the larger head dims have none to spare.
 template <typename T, int kColumns>
-ATTND_DEVICE void StoreOutput(const WorkItem& item, int row, const Accumulator<kColumns>& out,
+ATTND_DEVICE void StoreOutput(const OutputRows& item, int row, const Accumulator<kColumns>& out,
                               RowPair factors) {
   const int lane_column = Lane() % 4 * 8;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int own_row = row + LaneRow(half);
-    const int columns = own_row < item.rows.size() ? item.value_dim - lane_column : 0;
+    const int columns = own_row < item.rows.size() ? item.columns - lane_column : 0;
     T* to = static_cast<T*>(item.out) + own_row * item.out_stride + lane_column;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 32) {

@@ -17,16 +17,21 @@ enum class Variant : uint8_t {
 };
 
 enum class Family : uint8_t {
-  kSm80,  // One block for each work item.
-  kSm90,  // One block for each multiprocessor, which claims item after item and loads them by TMA.
+  kSm80,    // mma.sync, or plain FMA.
+  kSm90,    // wgmma.
   kDecode,  // For at most `tile_rows` queries, on any GPU. One block for each split of the keys.
 };
 
+// The backward pass is three launches; see backward/plan.h.
+enum class Stage : uint8_t { kForward, kPrepare, kBackward, kFinish };
+
 // What sm_86 and sm_89 give a block.
 inline constexpr int kMaxPortableSharedBytes = 99 * 1024;
+inline constexpr int kMaxHopperSharedBytes = 227 * 1024;
 
 struct Kernel {
-  const void* function;  // __global__ void(LaunchPlan)
+  const void* function;  // __global__ void(LaunchPlan), or void(backward::Launch)
+  Stage stage = Stage::kForward;
   Family family;
   DType dtype;
   Variant variant;
@@ -39,9 +44,15 @@ struct Kernel {
   std::string name = DefaultName();  // Such as "sm90_bfloat16_d128".
 
   std::string DefaultName() const;
+
+  // Whether it has one block for each multiprocessor, which claims item after item and loads them
+  // by TMA. Otherwise there is one block for each item.
+  bool persistent() const {
+    return family == Family::kSm90 && (stage == Stage::kForward || variant == Variant::kPlain);
+  }
 };
 
-// The kernels of one family, smaller dims first. Each list is compiled in a file of
+// The kernels of one family, preferred ones first. Each list is compiled in a file of
 // its own, so that they build in parallel.
 std::vector<Kernel> DecodeKernels();
 std::vector<Kernel> Sm90BFloat16Kernels();
@@ -49,5 +60,11 @@ std::vector<Kernel> Sm90Float16Kernels();
 std::vector<Kernel> Sm80BFloat16Kernels();
 std::vector<Kernel> Sm80Float16Kernels();
 std::vector<Kernel> Sm80Float32Kernels();
+std::vector<Kernel> Sm90BFloat16BackwardKernels();
+std::vector<Kernel> Sm90Float16BackwardKernels();
+std::vector<Kernel> Sm80BFloat16BackwardKernels();
+std::vector<Kernel> Sm80Float16BackwardKernels();
+std::vector<Kernel> Sm80Float32BackwardKernels();
+std::vector<Kernel> PrepareAndFinishKernels();
 
 }  // namespace attnd::gpu

@@ -12,9 +12,9 @@ namespace attnd::gpu {
 // The kernels of a device, in order of preference. They live as long as the process.
 std::vector<const Kernel*> KernelsFor(Family newest);
 
-// The first of `kernels` that computes the segment. Looks at its dtype, head dims, number of
-// queries and options only.
+// The first of `kernels` that computes this stage of the segment. Looks at its dtype, head dims,
+// lengths and options only.
 absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& kernels,
-                                           const Segment& segment);
+                                           const Segment& segment, Stage stage = Stage::kForward);
 
 }  // namespace attnd::gpu

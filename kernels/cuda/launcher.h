@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnd/kernels/segment.h"
+#include "kernels/cuda/backward/layout.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/kernel.h"
 #include "kernels/cuda/work.h"
@@ -30,6 +31,7 @@ class Launcher {
 
   // Each segment's rows are aligned to 16 bytes, and it has 1 to kMaxLaunchItems items.
   absl::Status Launch(const Kernel& kernel, std::vector<Segment> segments);
+  absl::Status Launch(const Kernel& kernel, std::vector<backward::Part> parts);
 
  private:
   // From which a plan is copied. It is free again once `copied` has passed.
@@ -41,11 +43,13 @@ class Launcher {
   explicit Launcher(cudaStream_t stream) : stream_(stream) {}
 
   absl::Status Allocate();
-  absl::Status LaunchOnce(const Kernel& kernel, std::span<const Segment> segments);
+  template <typename Plan, typename Part>
+  absl::Status LaunchAll(const Kernel& kernel, std::vector<Part> parts);
+  template <typename Plan, typename Part>
+  absl::Status LaunchOnce(const Kernel& kernel, std::span<const Part> parts);
 
   const cudaStream_t stream_;
-  int multiprocessors_ = 0;
-  int l2_bytes_ = 0;
+  GpuSize gpu_;
   DeviceMemory device_plans_;
   DeviceMemory claimed_items_;
   std::array<Staging, 2> stagings_;

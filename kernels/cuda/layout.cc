@@ -54,7 +54,7 @@ SplitScale::SplitScale(float scale, DType dtype) : q_factor(0), rest(1) {
 }
 
 void LayOutSegment(const Segment& segment, const Kernel& kernel, int32_t first_item,
-                   int64_t l2_bytes, SegmentPlan& plan) {
+                   const GpuSize& gpu, SegmentPlan& plan) {
   const SplitScale scale(segment.scoring.scale, segment.dtype);
   plan.segment = segment;
   plan.segment.scoring.scale = scale.rest;
@@ -65,7 +65,7 @@ void LayOutSegment(const Segment& segment, const Kernel& kernel, int32_t first_i
     plan.decode = {segment, kernel.tile_keys};
   } else {
     plan.row_blocks = CeilDiv(segment.rows.size(), kernel.tile_rows);
-    plan.group_heads = GroupHeads(segment, l2_bytes);
+    plan.group_heads = GroupHeads(segment, gpu.l2_bytes);
   }
 }
 

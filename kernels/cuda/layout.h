@@ -12,6 +12,12 @@ namespace attnd::gpu {
 // Item numbers, and the claims past the last of them, stay within 31 bits.
 inline constexpr int64_t kMaxLaunchItems = 1 << 30;
 
+// What the order of the items depends on. No result does.
+struct GpuSize {
+  int multiprocessors = 0;
+  int l2_bytes = 0;
+};
+
 // The number of work items in the segment's part.
 int64_t CountItems(const Segment& segment, const Kernel& kernel);
 
@@ -35,6 +41,6 @@ struct SplitScale {
 
 // Fills all of `plan` but its tensor maps.
 void LayOutSegment(const Segment& segment, const Kernel& kernel, int32_t first_item,
-                   int64_t l2_bytes, SegmentPlan& plan);
+                   const GpuSize& gpu, SegmentPlan& plan);
 
 }  // namespace attnd::gpu

@@ -1,7 +1,7 @@
 #include "kernels/cuda/repack.h"
 
 #include <cstddef>
-#include <optional>
+#include <utility>
 
 namespace attnd::gpu {
 namespace {
@@ -14,67 +14,147 @@ int32_t PaddedDim(int32_t dim, DType dtype) {
   return CeilDiv(dim, chunk) * chunk;
 }
 
-// Where in the scratch memory a segment's tensors go: nowhere, for those that can stay.
-class ScratchLayout {
+// The places in the scratch memory of those tensors that can't stay where they are.
+class Places {
  public:
-  explicit ScratchLayout(const Segment& s)
-      : segment_(s),
-        q(PlaceUnless(Addressable(s.q, s.batch, s.q_len, s.heads, s.head_dim), s.q_len, s.heads,
-                      s.head_dim)),
-        k(PlaceUnless(KeysStay(s.k, s.head_dim), s.kv_len, s.kv_heads, s.head_dim)),
-        v(PlaceUnless(KeysStay(s.v, s.value_dim), s.kv_len, s.kv_heads, s.value_dim)),
-        out(PlaceUnless(Addressable(s.out, s.batch, s.q_len, s.heads, s.value_dim), s.q_len,
-                        s.heads, s.value_dim)) {}
+  // The lengths of a tensor's axes after the batch.
+  struct Shape {
+    int32_t tokens, heads, dim;
+  };
 
-  int64_t bytes() const { return bytes_; }
+  // Without scratch memory, only the size is of interest.
+  Places(const Segment& s, void* scratch)
+      : q{s.q_len, s.heads, s.head_dim},
+        k{s.kv_len, s.kv_heads, s.head_dim},
+        v{s.kv_len, s.kv_heads, s.value_dim},
+        out{s.q_len, s.heads, s.value_dim},
+        segment_(s),
+        scratch_(static_cast<std::byte*>(scratch)) {}
 
- private:
   template <typename Void>
-  bool Addressable(const TensorView<Void>& view, int64_t batch, int64_t tokens, int64_t heads,
-                   int32_t dim) const {
+  bool Addressable(const TensorView<Void>& view, int64_t batch, Shape shape) const {
     const int size = SizeOf(segment_.dtype);
     const auto fits = [&](int64_t stride, int64_t length) {
       return length == 1 || (stride * size % kChunkBytes == 0 && stride * size < kMaxStrideBytes);
     };
-    return reinterpret_cast<uintptr_t>(view.data) % kChunkBytes == 0 &&
-           PaddedDim(dim, segment_.dtype) == dim && fits(view.batch_stride, batch) &&
-           fits(view.token_stride, tokens) && fits(view.head_stride, heads);
+    return shape.tokens == 0 ||
+           (reinterpret_cast<uintptr_t>(view.data) % kChunkBytes == 0 &&
+            PaddedDim(shape.dim, segment_.dtype) == shape.dim && fits(view.batch_stride, batch) &&
+            fits(view.token_stride, shape.tokens) && fits(view.head_stride, shape.heads));
   }
 
-  bool KeysStay(const InputView& view, int32_t dim) const {
-    const Segment& s = segment_;
-    if (s.kv_len == 0) return true;
-    if (s.page_table.pages == nullptr) return Addressable(view, s.batch, s.kv_len, s.kv_heads, dim);
-    // K and V share the table, so neither leaves its pages without the other.
-    return Addressable(s.k, s.page_table.pool_pages, kPageTokens, s.kv_heads, s.head_dim) &&
-           Addressable(s.v, s.page_table.pool_pages, kPageTokens, s.kv_heads, s.value_dim);
+  // Points `view` to a place of its own, to which those of its tokens are first copied.
+  template <typename Void>
+  void Pack(TensorView<Void>& view, Shape shape, std::initializer_list<Range> token_ranges,
+            const PageTable& pages = {}) {
+    const InputView from = AsInput(view);
+    const OutputView to = Take(shape);
+    view = {to.data, to.batch_stride, to.token_stride, to.head_stride};
+    for (const Range tokens : token_ranges) {
+      if (tokens.empty()) continue;
+      before.push_back({from, pages, to, segment_.dtype, segment_.sequences, tokens, shape.heads,
+                        shape.dim, PaddedDim(shape.dim, segment_.dtype)});
+    }
   }
 
-  std::optional<OutputView> PlaceUnless(bool stays, int64_t tokens, int64_t heads, int32_t dim) {
-    if (stays) return std::nullopt;
-    const int64_t padded = PaddedDim(dim, segment_.dtype);
-    // Without scratch memory, only the size is of interest.
-    auto* data =
-        segment_.scratch != nullptr ? static_cast<std::byte*>(segment_.scratch) + bytes_ : nullptr;
-    const OutputView placed = {data, tokens * heads * padded, heads * padded, padded};
-    bytes_ += segment_.batch * placed.batch_stride * SizeOf(segment_.dtype);
-    return placed;
+  template <typename Void>
+  void PackIfNeeded(TensorView<Void>& view, Shape shape, std::initializer_list<Range> tokens) {
+    if (!Addressable(view, segment_.batch, shape)) Pack(view, shape, tokens);
+  }
+
+  // The same for an output, whose tokens are copied back afterwards.
+  void UnpackIfNeeded(OutputView& view, Shape shape, Range tokens) {
+    if (Addressable(view, segment_.batch, shape)) return;
+    const OutputView to = std::exchange(view, Take(shape));
+    if (tokens.empty()) return;
+    after.push_back({AsInput(view), {}, to, segment_.dtype, segment_.sequences, tokens, shape.heads,
+                     shape.dim, shape.dim});
+  }
+
+  void AddCopiesTo(std::vector<RowCopy>& all_before, std::vector<RowCopy>& all_after) const {
+    all_before.insert(all_before.end(), before.begin(), before.end());
+    all_after.insert(all_after.end(), after.begin(), after.end());
+  }
+
+  const Shape q, k, v, out;
+  int64_t bytes = 0;
+  std::vector<RowCopy> before, after;
+
+ private:
+  template <typename Void>
+  static InputView AsInput(const TensorView<Void>& view) {
+    return {view.data, view.batch_stride, view.token_stride, view.head_stride};
+  }
+
+  OutputView Take(Shape shape) {
+    const int64_t padded = PaddedDim(shape.dim, segment_.dtype);
+    const OutputView place = {scratch_ != nullptr ? scratch_ + bytes : nullptr,
+                              int64_t{shape.tokens} * shape.heads * padded, shape.heads * padded,
+                              padded};
+    bytes += segment_.batch * place.batch_stride * SizeOf(segment_.dtype);
+    return place;
   }
 
   const Segment& segment_;
-  int64_t bytes_ = 0;
-
- public:
-  const std::optional<OutputView> q, k, v, out;
+  std::byte* const scratch_;
 };
 
-InputView AsInput(const OutputView& view) {
-  return {view.data, view.batch_stride, view.token_stride, view.head_stride};
+Segment Place(const Segment& segment, int tile_keys, Places& places) {
+  Segment packed = WithPaddedDims(segment);
+  const KeyTiles tiles =
+      VisitedTiles(segment.scoring.band, segment.rows, segment.kv_len, tile_keys);
+  const auto keys = [&](int32_t begin, int32_t end) {
+    return Range{begin * tile_keys, Min(end * tile_keys, segment.kv_len)};
+  };
+  const std::initializer_list<Range> visited = {keys(0, tiles.sink_tiles),
+                                                keys(tiles.window.begin, tiles.window.end)};
+  places.PackIfNeeded(packed.q, places.q, {segment.rows});
+  const auto pages_stay = [&](const InputView& view, int32_t dim) {
+    return places.Addressable(view, segment.page_table.pool_pages,
+                              {kPageTokens, segment.kv_heads, dim});
+  };
+  if (segment.page_table.pages == nullptr || segment.kv_len == 0) {
+    places.PackIfNeeded(packed.k, places.k, visited);
+    places.PackIfNeeded(packed.v, places.v, visited);
+  } else if (!pages_stay(segment.k, segment.head_dim) || !pages_stay(segment.v, segment.value_dim)) {
+    // K and V share the table, so neither leaves its pages without the other.
+    places.Pack(packed.k, places.k, visited, segment.page_table);
+    places.Pack(packed.v, places.v, visited, segment.page_table);
+    packed.page_table = {};
+  }
+  places.UnpackIfNeeded(packed.out, places.out, segment.rows);
+  return packed;
+}
+
+BackwardSegment Place(BackwardSegment segment, Places& places) {
+  Segment& forward = segment.forward;
+  const bool first = segment.keys.begin == 0, last = segment.keys.end == forward.kv_len;
+  const Range rows = {0, first ? forward.q_len : 0}, keys = {0, first ? forward.kv_len : 0};
+  places.PackIfNeeded(forward.q, places.q, {rows});
+  places.PackIfNeeded(forward.k, places.k, {keys});
+  places.PackIfNeeded(forward.v, places.v, {keys});
+  places.PackIfNeeded(forward.out, places.out, {rows});
+  places.PackIfNeeded(segment.dout, places.out, {rows});
+  places.UnpackIfNeeded(segment.dq, places.q, {0, last ? forward.q_len : 0});
+  places.UnpackIfNeeded(segment.dk, places.k, segment.keys);
+  places.UnpackIfNeeded(segment.dv, places.v, segment.keys);
+  forward = WithPaddedDims(forward);
+  return segment;
 }
 
 }  // namespace
 
-int64_t RepackBytes(const Segment& segment) { return ScratchLayout(segment).bytes(); }
+int64_t RepackBytes(const Segment& segment) {
+  Places places(segment, nullptr);
+  Place(segment, kPageTokens, places);
+  return places.bytes;
+}
+
+int64_t RepackBytes(const BackwardSegment& segment) {
+  Places places(segment.forward, nullptr);
+  Place(segment, places);
+  return places.bytes;
+}
 
 Segment WithPaddedDims(Segment segment) {
   segment.head_dim = PaddedDim(segment.head_dim, segment.dtype);
@@ -84,45 +164,20 @@ Segment WithPaddedDims(Segment segment) {
 
 Segment Repack(const Segment& segment, int tile_keys, std::vector<RowCopy>& before,
                std::vector<RowCopy>& after) {
-  const ScratchLayout layout(segment);
-  Segment packed = WithPaddedDims(segment);
-  packed.scratch = static_cast<std::byte*>(segment.scratch) + layout.bytes();
-  if (layout.k) packed.page_table = {};
+  Places places(segment, segment.scratch);
+  Segment packed = Place(segment, tile_keys, places);
+  packed.scratch = static_cast<std::byte*>(segment.scratch) + places.bytes;
+  places.AddCopiesTo(before, after);
+  return packed;
+}
 
-  const auto pack = [&](InputView& view, const PageTable& pages,
-                        const std::optional<OutputView>& place,
-                        std::initializer_list<Range> token_ranges, int32_t heads, int32_t dim) {
-    if (!place) return;
-    for (const Range tokens : token_ranges) {
-      if (tokens.empty()) continue;
-      before.push_back({view, pages, *place, segment.dtype, segment.sequences, tokens, heads, dim,
-                        PaddedDim(dim, segment.dtype)});
-    }
-    view = AsInput(*place);
-  };
-  const KeyTiles tiles =
-      VisitedTiles(segment.scoring.band, segment.rows, segment.kv_len, tile_keys);
-  const auto keys = [&](int32_t begin, int32_t end) {
-    return Range{begin * tile_keys, Min(end * tile_keys, segment.kv_len)};
-  };
-  const Range sinks = keys(0, tiles.sink_tiles);
-  const Range window = keys(tiles.window.begin, tiles.window.end);
-  pack(packed.q, {}, layout.q, {segment.rows}, segment.heads, segment.head_dim);
-  pack(packed.k, segment.page_table, layout.k, {sinks, window}, segment.kv_heads, segment.head_dim);
-  pack(packed.v, segment.page_table, layout.v, {sinks, window}, segment.kv_heads,
-       segment.value_dim);
-  if (layout.out) {
-    packed.out = *layout.out;
-    after.push_back({AsInput(packed.out),
-                     {},
-                     segment.out,
-                     segment.dtype,
-                     segment.sequences,
-                     segment.rows,
-                     segment.heads,
-                     segment.value_dim,
-                     segment.value_dim});
-  }
+BackwardSegment Repack(const BackwardSegment& segment, void* place, std::vector<RowCopy>& before,
+                       std::vector<RowCopy>& after) {
+  Segment part = segment.forward;
+  part.sequences = segment.sequences;
+  Places places(part, place);
+  const BackwardSegment packed = Place(segment, places);
+  places.AddCopiesTo(before, after);
   return packed;
 }
 

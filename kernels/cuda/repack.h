@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "attnd/kernels/backward_segment.h"
 #include "attnd/kernels/segment.h"
 #include "kernels/cuda/row_copy.h"
 
@@ -13,6 +14,7 @@ namespace attnd::gpu {
 
 // 0 when the kernels can address all of the segment as it is.
 int64_t RepackBytes(const Segment& segment);
+int64_t RepackBytes(const BackwardSegment& segment);
 
 // The segment with the head dims that the kernels will see.
 Segment WithPaddedDims(Segment segment);
@@ -22,5 +24,9 @@ Segment WithPaddedDims(Segment segment);
 // segment's part.
 Segment Repack(const Segment& segment, int tile_keys, std::vector<RowCopy>& before,
                std::vector<RowCopy>& after);
+
+// The same with `place` for the scratch memory. A sequence's first part packs all its inputs.
+BackwardSegment Repack(const BackwardSegment& segment, void* place, std::vector<RowCopy>& before,
+                       std::vector<RowCopy>& after);
 
 }  // namespace attnd::gpu

@@ -27,6 +27,12 @@ ATTND_DEVICE void LoadMatricesTransposed(uint32_t address, uint32_t* to) {
                : "memory");
 }
 
+ATTND_DEVICE void StoreMatrices(uint32_t address, const uint32_t* from) {  // From sm_90 on.
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 // The columns are cut into slabs of 64, so that a slab's row is 128 bytes: eight chunks of 16.
 // Chunk c of row r lies at place c ^ (r % 8), which spreads a column of chunks over all the banks.
 template <typename T, int kRows, int kColumns>
@@ -58,6 +64,14 @@ struct alignas(1024) SharedTile {
     const uint32_t factors = Pack<T>(factor, factor);
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) to.x[i] = MultiplyPairs<T>(to.x[i], factors);
+  }
+
+  // One warp stores the 16 rows from `row`.
+  ATTND_DEVICE void Store(int row, const Operand<T, kColumns>& from) {
+#pragma unroll
+    for (int block = 0; block < kColumns / 16; ++block) {
+      StoreMatrices(Address(row, 2 * block, Lane() % 16, Lane() / 16), &from.x[4 * block]);
+    }
   }
 
   // One warp multiplies the 16 rows from `row` by `factor`.

@@ -30,42 +30,56 @@ struct SegmentPlan {
 // The keys that one TMA copy brings from a page. It may cross neither a page's edge nor a tile's.
 constexpr int PagedBoxKeys(int tile_keys) { return std::gcd(tile_keys, kPageTokens); }
 
-// The one argument of every attention kernel.
-struct LaunchPlan {
+// The one argument of every attention kernel. `Plan` is SegmentPlan, or derives from it.
+template <typename Plan>
+struct LaunchOf {
   // This many segments travel in the argument itself, which saves a copy to the device.
   static constexpr int kInlineSegments = 3;
 
-  SegmentPlan inline_segments[kInlineSegments];
-  const SegmentPlan* device_segments;  // Used when there are more.
-  uint32_t* claimed_items;             // 0 before the launch, and left at 0 by it.
-  uint64_t id;                         // Unpredictable, and never used again.
+  Plan inline_segments[kInlineSegments];
+  const Plan* device_segments;  // Used when there are more.
+  uint32_t* claimed_items;      // 0 before the launch, and left at 0 by it.
+  uint64_t id;                  // Unpredictable, and never used again.
   int32_t segment_count;
   int32_t item_count;
   bool brief;  // Its K and V would fill the L2 cache twice at most.
 
   ATTND_HOST_DEVICE bool segments_on_device() const { return segment_count > kInlineSegments; }
-  ATTND_HOST_DEVICE const SegmentPlan* segments() const {
+  ATTND_HOST_DEVICE const Plan* segments() const {
     return segments_on_device() ? device_segments : inline_segments;
+  }
+};
+using LaunchPlan = LaunchOf<SegmentPlan>;
+
+// Where some tokens of one head are written.
+struct OutputRows {
+  Range rows;
+  int32_t columns;
+  void* out;  // At rows.begin.
+  int64_t out_stride;
+
+  ATTND_HOST_DEVICE static OutputRows Of(const OutputView& view, DType dtype, int32_t sequence,
+                                         Range rows, int32_t head, int32_t columns) {
+    return {rows, columns,
+            static_cast<char*>(view.data) + view.Offset(sequence, rows.begin, head) * SizeOf(dtype),
+            view.token_stride};
   }
 };
 
 // All that a kernel needs of one item, gathered so that its inner loops never wait for the plan.
-struct WorkItem {
+struct WorkItem : OutputRows {
   const SegmentPlan* plan;
   int32_t sequence, head, kv_head;
-  Range rows;
   KeyTiles tiles;  // Never empty; see DescribeRows().
   Band band;
   int32_t kv_len;
   const int32_t* pages;  // The sequence's row of the page table, or null.
-  int32_t value_dim;
   float scale, q_factor, softcap;
   float alibi_slope;  // 0 where there is none.
   bool has_bias_or_mask;
   float sink;  // -inf where there is none.
-  void* out;   // At rows.begin, as is lse.
-  float* lse;
-  int64_t out_stride, lse_stride;
+  float* lse;  // At rows.begin.
+  int64_t lse_stride;
 
   // Step n of the item visits tiles[n]. These steps need no mask.
   ATTND_HOST_DEVICE Range UnmaskedSteps() const {
@@ -83,10 +97,11 @@ struct WorkItem {
 };
 
 // The segment that holds `item`. It is often `guess`, which may be null.
-ATTND_HOST_DEVICE const SegmentPlan& FindSegment(const LaunchPlan& launch, int32_t item,
-                                                 const SegmentPlan* guess = nullptr) {
+template <typename Plan>
+ATTND_HOST_DEVICE const Plan& FindSegment(const LaunchOf<Plan>& launch, int32_t item,
+                                          const Plan* guess = nullptr) {
   if (guess != nullptr && guess->items.contains(item)) return *guess;
-  const SegmentPlan* first = launch.segments();
+  const Plan* first = launch.segments();
   for (int32_t count = launch.segment_count; count > 1; count -= count / 2) {
     if (first[count / 2].items.begin <= item) first += count / 2;
   }
@@ -107,7 +122,7 @@ ATTND_HOST_DEVICE void DescribeRows(const SegmentPlan& plan, int32_t sequence, i
   item.lse = static_cast<float*>(segment.lse.data) + segment.lse.Offset(sequence, rows.begin, head);
   item.lse_stride = segment.lse.token_stride;
   item.kv_head = head / (segment.heads / segment.kv_heads);
-  item.value_dim = segment.value_dim;
+  item.columns = segment.value_dim;
   const Scoring& scoring = segment.scoring;
   item.scale = scoring.scale;
   item.q_factor = plan.q_factor;
@@ -127,25 +142,36 @@ ATTND_HOST_DEVICE void DescribeRows(const SegmentPlan& plan, int32_t sequence, i
   }
 }
 
-// Within a group of heads the last row blocks come first, since under a causal mask they take
-// longest: the launch then ends on short items, and the multiprocessors finish together. For the
-// same reason a group that is not full comes first.
+// Where an item stands among `blocks` blocks for each of `heads` heads of each sequence.
+struct ItemPlace {
+  int32_t sequence, head;
+  int32_t block;  // Within a group of heads, it falls as the items go on.
+
+  // `from_end` items follow this one. A group that is not full comes first, so that the launch ends
+  // on a full one.
+  ATTND_HOST_DEVICE static ItemPlace Of(uint32_t from_end, Range sequences, int32_t heads,
+                                        int32_t group_heads, int32_t blocks) {
+    const uint32_t all_heads = sequences.size() * heads;
+    const uint32_t group_begin = from_end / (group_heads * blocks) * group_heads;
+    const uint32_t group_size = Min(group_heads, static_cast<int32_t>(all_heads - group_begin));
+    const uint32_t in_group = from_end - group_begin * blocks;
+    const uint32_t flat_head = group_begin + in_group % group_size;
+    return {.sequence = sequences.begin + static_cast<int32_t>(flat_head / heads),
+            .head = static_cast<int32_t>(flat_head % heads),
+            .block = static_cast<int32_t>(in_group / group_size)};
+  }
+};
+
+// The last row blocks come first, since under a causal mask they take longest: the launch then ends
+// on short items, and the multiprocessors finish together.
 ATTND_HOST_DEVICE void DescribeItem(const SegmentPlan& plan, int32_t index, int32_t tile_rows,
                                     int32_t tile_keys, WorkItem& item) {
   const Segment& segment = plan.segment;
-  const uint32_t all_heads = segment.sequences.size() * segment.heads;
-  const uint32_t from_end = plan.items.end - 1 - index;
-  const uint32_t group_begin = from_end / (plan.group_heads * plan.row_blocks) * plan.group_heads;
-  const uint32_t group_size = Min(plan.group_heads, static_cast<int32_t>(all_heads - group_begin));
-  const uint32_t in_group = from_end - group_begin * plan.row_blocks;
-  const uint32_t flat_head = group_begin + in_group % group_size;
-  const int32_t sequence =
-      segment.sequences.begin + static_cast<int32_t>(flat_head / segment.heads);
-  const auto head = static_cast<int32_t>(flat_head % segment.heads);
-  const int32_t row = segment.rows.begin + static_cast<int32_t>(in_group / group_size) * tile_rows;
-
-  DescribeRows(plan, sequence, head, {row, Min(row + tile_rows, segment.rows.end)}, tile_keys,
-               item);
+  const ItemPlace place = ItemPlace::Of(plan.items.end - 1 - index, segment.sequences,
+                                        segment.heads, plan.group_heads, plan.row_blocks);
+  const int32_t row = segment.rows.begin + place.block * tile_rows;
+  DescribeRows(plan, place.sequence, place.head, {row, Min(row + tile_rows, segment.rows.end)},
+               tile_keys, item);
 }
 
 }  // namespace attnd::gpu

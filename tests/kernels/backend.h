@@ -24,13 +24,8 @@ class Backend {
   virtual absl::StatusOr<KernelPlan> Plan(const Segment& segment) const = 0;
   // Returns when the results are there.
   virtual absl::Status Run(std::span<const Segment> segments) = 0;
-  // A backend joins the backward pass's tests by overriding these two.
-  virtual absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& /*segment*/) const {
-    return absl::UnimplementedError("no backward pass");
-  }
-  virtual absl::Status RunBackward(std::span<const BackwardSegment> /*segments*/) {
-    return absl::UnimplementedError("no backward pass");
-  }
+  virtual absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const = 0;
+  virtual absl::Status RunBackward(std::span<const BackwardSegment> segments) = 0;
   // Aligned to kScratchAlignment. On the CPU, only pages that are touched take memory.
   virtual absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) = 0;
   // To or from the device.
@@ -42,6 +37,7 @@ struct BackendKind {
   int64_t max_head_dim = 0;
   // How many of the costly cases to run: one in `thinning`.
   int thinning = 1;
+  bool is_gpu = false;
   // Gives null where the machine has no such device.
   std::function<absl::StatusOr<std::unique_ptr<Backend>>()> create;
 };

@@ -1,4 +1,4 @@
-// Every backend with a backward pass computes the reference's gradients, in bits that follow from a
+// Every backend computes the reference's gradients, in bits that follow from a
 // sequence's own inputs and options alone.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -18,12 +18,6 @@ constexpr DType kGradientTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kF
 
 class BackwardConformance : public Conformance {
  protected:
-  void SetUp() override {
-    Conformance::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (absl::IsUnimplemented(BackwardPlan({}).status())) GTEST_SKIP() << "no backward pass";
-  }
-
   absl::StatusOr<KernelPlan> BackwardPlan(const Shape& shape) const {
     const auto problem = BackwardProblem::Create(MakeBackwardSpec(MakeSpec(shape)));
     return backend().PlanBackward(problem->Segments(PlaceholderBackwardBuffers()).at(0));
@@ -64,17 +58,60 @@ TEST_P(BackwardConformance, DrawsAreAccurate) {
 }
 
 TEST_P(BackwardConformance, LengthsAndBandsOnEachSideOfATileEdgeAreAccurate) {
-  const KernelPlan plan = BackwardPlan({.q_len = 1000, .kv_len = 1000, .head_dim = 16}).value();
-  for (const int64_t q_len : {plan.tile_rows - 1, plan.tile_rows, plan.tile_rows + 1}) {
-    for (const int64_t edge : {plan.tile_keys - 1, plan.tile_keys, plan.tile_keys + 1}) {
-      const Shape shape = {DType::kFloat32, 1, q_len, edge + plan.tile_keys, 1, 1, 16};
-      for (const AttentionOptions& options :
-           {AttentionOptions{},
-            {.causal = true, .q_offset = {edge}},
-            {.q_offset = {edge}, .window_left = 1, .window_right = 0},
-            {.causal = true, .window_left = edge},
-            {.causal = true, .window_left = 5, .sink_tokens = edge}}) {
-        if (TakeNext()) ExpectRight(RandomCase(shape, options));
+  // On a GPU, each of these has a kernel with tiles of its own.
+  for (const auto& [dtype, d] : {std::pair(DType::kFloat32, 16),
+                                 {DType::kBFloat16, 16},
+                                 {DType::kFloat16, 72},
+                                 {DType::kBFloat16, 136}}) {
+    const KernelPlan plan = BackwardPlan({dtype, 1, 1000, 1000, 1, 1, d}).value();
+    for (const int64_t q_len : {plan.tile_rows - 1, plan.tile_rows, plan.tile_rows + 1}) {
+      for (const int64_t edge : {plan.tile_keys - 1, plan.tile_keys, plan.tile_keys + 1}) {
+        const Shape shape = {dtype, 1, q_len, edge + plan.tile_keys, 1, 1, d};
+        for (const AttentionOptions& options :
+             {AttentionOptions{},
+              {.causal = true, .q_offset = {edge}},
+              {.q_offset = {edge}, .window_left = 1, .window_right = 0},
+              {.causal = true, .window_left = edge},
+              {.causal = true, .window_left = 5, .sink_tokens = edge}}) {
+          if (TakeNext()) ExpectRight(RandomCase(shape, options));
+        }
+      }
+    }
+    if (!GetParam().is_gpu) break;
+  }
+}
+
+// Many blocks of keys then add to each row's dq, and on a GPU they are more than run at once.
+TEST_P(BackwardConformance, LongSequencesAreAccurateAndRepeatableAndMayGiveUpTheOrder) {
+  const int64_t batch = GetParam().is_gpu ? 12 : 1;
+  for (const int64_t d : {24, 72}) {
+    for (const AttentionOptions& options :
+         {AttentionOptions{},
+          {.causal = true, .sinks = {0, 1, 2, 3}},
+          {.causal = true, .q_offset = {-70}, .window_left = 150, .sink_tokens = 130}}) {
+      if (!TakeNext()) continue;
+      BackwardCase c = Prepare(RandomCase({DType::kBFloat16, batch, 330, 800, 4, 2, d}, options));
+      const Gradients first = Differentiate(c);
+      ExpectRight(c, first);
+      ExpectSame(c, first, RunAlone(backend(), c));
+      ExpectSame(c, first, RunInSlices(backend(), c, d));
+      c.deterministic = false;
+      ExpectRight(c, RunInSlices(backend(), c, d));
+    }
+  }
+}
+
+// A GPU has other kernels for sequences with more rows.
+TEST_P(BackwardConformance, ExtremeScoresOfManyRowsAreAccurate) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const int64_t d : {32, 128}) {
+      for (const float score : {-100.0f, -1e4f, 1e4f}) {
+        Case c = RandomCase({dtype, 1, 150, 200, 1, 1, d}, {.scale = 0.125, .causal = d == 32});
+        // In every third row, and so beside tame ones.
+        Edit(c.spec.q, c.q,
+             [](Place at, float x) { return at.column != 0 ? x : at.token % 3 == 0 ? 32 : 0; });
+        Edit(c.spec.k, c.k, [&](Place at, float x) { return at.column == 0 ? score / 4 : x; });
+        if (TakeNext()) ExpectRight(c);
       }
     }
   }
@@ -125,9 +162,9 @@ TEST_P(BackwardConformance, WhatNoVisiblePairTouchesIsExactlyZero) {
 TEST_P(BackwardConformance, NanShowsInItsOwnSequenceAndInNoOther) {
   for (const DType dtype : kGradientTypes) {
     for (const char tensor : {'q', 'k', 'v', 'd'}) {
-      Case c = RandomCase({dtype, 3, 37, 37, 2, 1, 20}, {.causal = true, .sinks = {0, 1}});
+      Case c = RandomCase({dtype, 3, 67, 67, 2, 1, 20}, {.causal = true, .sinks = {0, 1}});
       const auto spoil = [](Place at, float x) {
-        return at.token == 50 && at.column == 7 ? NAN : x;
+        return at.token == 80 && at.column == 7 ? NAN : x;
       };
       if (tensor == 'q') Edit(c.spec.q, c.q, spoil);
       if (tensor == 'k') Edit(c.spec.k, c.k, spoil);
@@ -136,7 +173,7 @@ TEST_P(BackwardConformance, NanShowsInItsOwnSequenceAndInNoOther) {
       if (tensor == 'd') Edit(c.problem().out_spec(), prepared.dout, spoil);
       const Gradients got = Differentiate(prepared);
       ExpectRight(prepared, got);
-      EXPECT_TRUE(std::isnan(ToFloats(dtype, got.dk)[50 * 20])) << tensor;
+      EXPECT_TRUE(std::isnan(ToFloats(dtype, got.dk)[80 * 20])) << tensor;
     }
   }
 }

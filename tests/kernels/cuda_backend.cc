@@ -20,6 +20,15 @@ class CudaBackend final : public Backend {
     return CudaStatus(cudaDeviceSynchronize(), "running the kernels");
   }
 
+  absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const override {
+    return cuda_->PlanBackward(segment);
+  }
+
+  absl::Status RunBackward(std::span<const BackwardSegment> segments) override {
+    ATTND_RETURN_IF_ERROR(cuda_->RunBackward(segments));
+    return CudaStatus(cudaDeviceSynchronize(), "running the kernels");
+  }
+
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) override {
     void* memory = nullptr;
     ATTND_RETURN_IF_ERROR(CudaStatus(cudaMalloc(&memory, bytes), "allocating"));
@@ -37,6 +46,7 @@ class CudaBackend final : public Backend {
 BackendKind Kind(const char* name, bool force_portable) {
   return {.name = name,
           .max_head_dim = CudaAttention::kMaxHeadDim,
+          .is_gpu = true,
           .create = [force_portable]() -> absl::StatusOr<std::unique_ptr<Backend>> {
             int devices = 0;
             if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) return nullptr;

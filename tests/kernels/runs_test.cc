@@ -17,6 +17,12 @@ class FaultyBackend final : public Backend {
   absl::StatusOr<KernelPlan> Plan(const Segment& segment) const override {
     return cpu_->Plan(segment);
   }
+  absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const override {
+    return cpu_->PlanBackward(segment);
+  }
+  absl::Status RunBackward(std::span<const BackwardSegment> segments) override {
+    return cpu_->RunBackward(segments);
+  }
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) override { return cpu_->Allocate(bytes); }
   absl::Status Copy(void* to, const void* from, int64_t bytes) override {
     return cpu_->Copy(to, from, bytes);

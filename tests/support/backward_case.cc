@@ -14,7 +14,9 @@ BackwardSpec MakeBackwardSpec(const ProblemSpec& spec) {
 }
 
 BackwardProblem BackwardCase::problem() const {
-  return BackwardProblem::Create(MakeBackwardSpec(forward.spec)).value();
+  BackwardSpec spec = MakeBackwardSpec(forward.spec);
+  spec.deterministic = deterministic;
+  return BackwardProblem::Create(std::move(spec)).value();
 }
 
 BackwardBuffers BackwardCase::inputs() const {

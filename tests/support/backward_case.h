@@ -16,6 +16,7 @@ struct BackwardCase {
   Case forward;
   Result result;
   Bytes dout;
+  bool deterministic = true;
 
   // Aborts where the forward case is not valid.
   BackwardProblem problem() const;

@@ -34,8 +34,8 @@ class Block {
     __syncthreads();
 
     const Layout& layout = plan_.decode;
-    const int row_floats = kHeaderFloats + item_.value_dim;
-    const int64_t split_floats = layout.SplitFloats(item_.value_dim);
+    const int row_floats = kHeaderFloats + item_.columns;
+    const int64_t split_floats = layout.SplitFloats(item_.columns);
     auto* const splits = reinterpret_cast<float*>(scratch_ + layout.FlagBytes());
     ForEachChunk([&](int slot, int chunk) {
       const Partial partial =
@@ -174,7 +174,7 @@ class Block {
   // Shares out every four columns of every slot among the threads.
   template <typename Visit>
   ATTND_DEVICE void ForEachChunk(Visit visit) const {
-    const int chunks = item_.value_dim / 4;
+    const int chunks = item_.columns / 4;
     for (int i = threadIdx.x; i < place_.slots.size() * chunks; i += kThreads)
       visit(i / chunks, i % chunks);
   }

@@ -8,13 +8,40 @@
 
 namespace attnd::gpu::sm80 {
 
+// Starts to copy 16 bytes, or unless `inside` to write as many zeros.
+template <bool kEvictFirst = false>
+ATTND_DEVICE void Copy16(uint32_t to, const void* from, bool inside) {
+  if constexpr (kEvictFirst) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "{ .reg .pred outside; setp.eq.b32 outside, %2, 0;\n"
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, outside, %3; }" ::"r"(
+            to),
+        "l"(from), "r"(int{inside}), "l"(policy)
+        : "memory");
+    return;
+  }
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.b32 outside, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, outside; }" ::"r"(to),
+      "l"(from), "r"(int{inside})
+      : "memory");
+}
+
 // The tokens of one head of one sequence, as a block of kThreads copies them.
 // Without kPages, the segment has no page table.
 template <typename T, int kThreads, bool kPages>
 class TileSource {
  public:
   ATTND_DEVICE static TileSource Queries(const Segment& segment, int sequence, int head) {
-    return {segment.q, sequence, head, segment.rows.end, segment.head_dim, nullptr};
+    return Rows(segment, segment.q, segment.head_dim, sequence, head);
+  }
+
+  // `view` has a row of `columns` columns for each of q's.
+  ATTND_DEVICE static TileSource Rows(const Segment& segment, const InputView& view, int columns,
+                                      int sequence, int head) {
+    return {view, sequence, head, segment.rows.end, columns, nullptr};
   }
 
   // `view` is the segment's k or v, with `columns` columns.
@@ -22,6 +49,13 @@ class TileSource {
                                       int sequence, int kv_head) {
     const int32_t* pages = segment.page_table.RowOf(sequence);
     return {view, pages != nullptr ? 0 : sequence, kv_head, segment.kv_len, columns, pages};
+  }
+
+  // The same tokens, `elements` further on: those of another head.
+  ATTND_DEVICE TileSource Shifted(int64_t elements) const {
+    TileSource shifted = *this;
+    shifted.data_ += elements;
+    return shifted;
   }
 
   // Starts to fill `tile` from `token` on, a multiple of its rows. What lies outside the tensor
@@ -79,26 +113,6 @@ class TileSource {
     }
   }
 
-  template <bool kEvictFirst>
-  ATTND_DEVICE static void Copy16(uint32_t to, const void* from, bool inside) {
-    if constexpr (kEvictFirst) {
-      uint64_t policy;
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-      asm volatile(
-          "{ .reg .pred outside; setp.eq.b32 outside, %2, 0;\n"
-          "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, outside, %3; }" ::"r"(
-              to),
-          "l"(from), "r"(int{inside}), "l"(policy)
-          : "memory");
-      return;
-    }
-    asm volatile(
-        "{ .reg .pred outside; setp.eq.b32 outside, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, outside; }" ::"r"(to),
-        "l"(from), "r"(int{inside})
-        : "memory");
-  }
-
   const T* data_;
   int64_t token_stride_;
   const int32_t* pages_;  // Null where the tokens are contiguous.
@@ -116,10 +130,16 @@ ATTND_DEVICE void AwaitCopies() {
 // Closes a group of copies, which may be empty.
 ATTND_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for the groups of the whole block, except for the latest kPending.
+// Waits for this thread's groups, except for the latest kPending.
+template <int kPending>
+ATTND_DEVICE void AwaitOwnCopiesButLatest() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for the whole block.
 template <int kPending>
 ATTND_DEVICE void AwaitCopiesButLatest() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  AwaitOwnCopiesButLatest<kPending>();
   __syncthreads();
 }
 

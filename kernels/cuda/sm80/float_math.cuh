@@ -86,7 +86,7 @@ class FloatMath {
     }
   }
 
-  ATTND_DEVICE static void Store(const WorkItem& item, int row,
+  ATTND_DEVICE static void Store(const OutputRows& item, int row,
                                  const Accumulator<Tiling::kValueDim>& out, RowPair factors) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -96,7 +96,7 @@ class FloatMath {
 #pragma unroll
       for (int i = 0; i < out.kPerRow; i += 4) {
         const int chunk = i + Lane() % 4;
-        if (own_row < item.rows.size() && 4 * chunk < item.value_dim) {
+        if (own_row < item.rows.size() && 4 * chunk < item.columns) {
           const auto at = [&](int e) { return out.at(half, i + e) * factors[half]; };
           to[chunk] = {at(0), at(1), at(2), at(3)};
         }

@@ -2,14 +2,11 @@
 // warps owns whole rows, so warps share K and V but never exchange results.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/cuda/epilogue.cuh"
 #include "kernels/cuda/kernel.h"
 #include "kernels/cuda/scores.cuh"
 #include "kernels/cuda/sm80/async_copy.cuh"
-#include "kernels/cuda/sm80/float_math.cuh"
-#include "kernels/cuda/sm80/tensor_core_math.cuh"
+#include "kernels/cuda/sm80/math.cuh"
 #include "kernels/cuda/softmax.cuh"
 #include "kernels/cuda/work.h"
 
@@ -17,8 +14,7 @@ namespace attnd::gpu::sm80 {
 
 template <typename T, Variant kVariant, typename Tiling>
 struct Block {
-  using Math =
-      std::conditional_t<std::is_same_v<T, float>, FloatMath<Tiling>, TensorCoreMath<T, Tiling>>;
+  using Math = MathFor<T, Tiling>;
   static constexpr int kWarpRows = Tiling::kFragments * kFragmentRows;
   static constexpr int kRows = Tiling::kWarps * kWarpRows;
   static constexpr int kThreads = Tiling::kWarps * kWarpSize;

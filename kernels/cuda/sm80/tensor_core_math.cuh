@@ -100,12 +100,12 @@ class TensorCoreMath {
     AddWeightedValues(out, weights, v, 0);
   }
 
-  ATTND_DEVICE static void Store(const WorkItem& item, int row,
+  ATTND_DEVICE static void Store(const OutputRows& item, int row,
                                  const Accumulator<Tiling::kValueDim>& out, RowPair factors) {
     StoreOutput<T>(item, row, out, factors);
   }
 
- private:
+ protected:
   const QTile& q_;
   const int row_;
 };

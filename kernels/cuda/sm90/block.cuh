@@ -43,30 +43,20 @@ struct Block {
     for (Ring<1>& ring : q_rings) ring.Init(kWarps);
     k_ring.Init(Tiling::kConsumers * kWarps);
     v_ring.Init(Tiling::kConsumers * kWarps);
-    for (Barrier& barrier : item_ready) barrier.Init(1);
-    item_wanted.Init(1);
+    items.Init();
     ptx::fence_proxy_async();
   }
 
-  // The n-th item that this block runs.
-  ATTND_DEVICE WorkItem& item(uint32_t n) { return items[n % kItemSlots]; }
-  ATTND_DEVICE void PublishItem(uint32_t n) { item_ready[n % kItemSlots].Arrive(); }
-
   // Returns the item's number of tiles, which is 0 when there are no more items.
-  ATTND_DEVICE int AwaitItem(uint32_t n) {
-    item_ready[n % kItemSlots].Await(n / kItemSlots);
-    return item(n).tiles.count();
-  }
+  ATTND_DEVICE int AwaitItem(uint32_t n) { return items.Await(n).tiles.count(); }
 
   QTile q[Tiling::kConsumers];
   KTile k[Tiling::kStages];
   VTile v[Tiling::kStages];
-  WorkItem items[kItemSlots];
+  ItemQueue<WorkItem, kItemSlots> items;
 
   Ring<1> q_rings[Tiling::kConsumers];
   Ring<Tiling::kStages> k_ring, v_ring;
-  Barrier item_ready[kItemSlots];
-  Barrier item_wanted;  // Phase n: the loads of item n are nearly all issued.
 };
 
 }  // namespace attnd::gpu::sm90

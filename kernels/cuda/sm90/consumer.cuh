@@ -34,7 +34,7 @@ class Consumer {
       if (own_steps_ == steps && steps > 0) continue;
 
       // This warpgroup has nothing more to start for now, and must not sit on a V buffer.
-      if (pending_) Drain(block_.item(own_steps_ > 0 ? item_ : item_ - 1));
+      if (pending_) Drain(block_.items[own_steps_ > 0 ? item_ : item_ - 1]);
       if (steps == 0) return;
 #pragma unroll 1
       for (int step = own_steps_; step < steps; ++step) SkipTile();
@@ -47,7 +47,7 @@ class Consumer {
 
   // Finds the steps that matter to this warpgroup's rows, and readies q.
   ATTND_DEVICE void BeginItem() {
-    const WorkItem& item = block_.item(item_);
+    const WorkItem& item = block_.items[item_];
     own_steps_ = Uniform(item.StepsFor(index_ * kWarpgroupRows, kWarpgroupRows, Tiling::kKeys));
     unmasked_steps_ = item.UnmaskedSteps();
     const int row = row_ % kWarpgroupRows;
@@ -66,7 +66,7 @@ class Consumer {
   // Also completes the previous item. Both its last P V and its lse hide this tile's longer
   // softmax.
   ATTND_DEVICE void FirstStep() {
-    const WorkItem& previous = block_.item(item_ - 1);
+    const WorkItem& previous = block_.items[item_ - 1];
     RowPair factors = {};
     StartScores();
     if (pending_) {
@@ -79,7 +79,7 @@ class Consumer {
       AwaitProducts<0>();
     }
     TakeScores(0);
-    softmax_ = OnlineSoftmax(SoftmaxScale<Block::kVariant>(block_.item(item_)));
+    softmax_ = OnlineSoftmax(SoftmaxScale<Block::kVariant>(block_.items[item_]));
     softmax_.Absorb(scores_);
     Pin(scores_);
     if (pending_) {
@@ -144,7 +144,7 @@ class Consumer {
     Pin(scores_);
     block_.k_ring.Release(tile_);
     if (!Tiling::kQInRegisters && step + 1 == own_steps_) block_.q_rings[index_].Release(item_);
-    FinishScores<Block::kVariant>(block_.item(item_), row_, step, !unmasked_steps_.contains(step),
+    FinishScores<Block::kVariant>(block_.items[item_], row_, step, !unmasked_steps_.contains(step),
                                   scores_);
   }
 

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
 template <typename T, Variant kVariant, typename Tiling>
 Kernel MakeKernel() {
   using Shape = Block<T, kVariant, Tiling>;
-  static_assert(sizeof(Shape) <= 227 * 1024, "more shared memory than a block may have");
+  static_assert(sizeof(Shape) <= kMaxHopperSharedBytes);
   return {.function = reinterpret_cast<const void*>(&Forward<Shape>),
           .family = Family::kSm90,
           .dtype = kDTypeOf<T>,

@@ -49,11 +49,17 @@ class Barrier {
         : "memory");
   }
 
-  // Arrives, and makes the phase also wait for copies that fill a Tile.
-  template <typename Tile>
+  // Arrives, and makes the phase also wait for copies that fill each Tile.
+  template <typename... Tile>
   ATTND_DEVICE void ArriveExpecting() {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_,
-                                   sizeof(Tile));
+                                   (sizeof(Tile) + ...));
+  }
+
+  // Starts to fill `to` from contiguous memory. Both are aligned to 16 bytes.
+  template <int kCount>
+  ATTND_DEVICE void Load(float (&to)[kCount], const float* from) {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, sizeof(to), &state_);
   }
 
   // Starts to copy as many tokens as the map's box holds into the tile, from its row `row` on. What
@@ -123,6 +129,34 @@ class Ring {
  private:
   Barrier full_[kStages];
   Barrier empty_[kStages];
+};
+
+// Hands the items of a persistent block, numbered 0, 1, 2, ..., from the thread that claims them to
+// all others. Nothing says that a slot is free: there must be more than any reader lags behind.
+template <typename Item, int kSlots>
+class ItemQueue {
+ public:
+  ATTND_DEVICE void Init() {
+    for (Barrier& barrier : ready_) barrier.Init(1);
+    demand_.Init(1);
+  }
+
+  ATTND_DEVICE Item& operator[](uint32_t n) { return items_[n % kSlots]; }
+  ATTND_DEVICE void Publish(uint32_t n) { ready_[n % kSlots].Arrive(); }
+  ATTND_DEVICE const Item& Await(uint32_t n) {
+    ready_[n % kSlots].Await(n / kSlots);
+    return (*this)[n];
+  }
+
+  // Once for each item, when its loads are nearly all issued. Claiming the next no sooner keeps the
+  // blocks balanced.
+  ATTND_DEVICE void Demand() { demand_.Arrive(); }
+  ATTND_DEVICE void AwaitDemand(uint32_t n) { demand_.Await(n); }
+
+ private:
+  Item items_[kSlots];
+  Barrier ready_[kSlots];
+  Barrier demand_;
 };
 
 // The consumers start their products in turn. Left alone they can fall into step, and then the

@@ -11,7 +11,7 @@ namespace attnd::gpu::sm90 {
 
 template <typename Block>
 ATTND_DEVICE void LoadQueries(Block& block, uint32_t n) {
-  const WorkItem& item = block.item(n);
+  const WorkItem& item = block.items[n];
   const auto row = [&](int consumer) { return item.rows.begin + consumer * kWarpgroupRows; };
   if (!Block::Tiling::kQInRegisters && n > 0) {
     // The buffers stay busy until the last moment, so bring the rows as near as they can come.
@@ -31,20 +31,19 @@ template <typename Block>
 ATTND_DEVICE void ScheduleItems(const LaunchPlan& launch, Block& block) {
   uint32_t n = 0;
   for (uint32_t index = blockIdx.x; index < launch.item_count; ++n) {
-    const SegmentPlan* previous = n > 0 ? block.item(n - 1).plan : nullptr;
+    const SegmentPlan* previous = n > 0 ? block.items[n - 1].plan : nullptr;
     const SegmentPlan& plan = FindSegment(launch, index, previous);
     if (&plan != previous && launch.segments_on_device()) AcquireTensorMap(plan.q_map);
-    DescribeItem(plan, index, Block::kRows, Block::Tiling::kKeys, block.item(n));
-    block.PublishItem(n);
+    DescribeItem(plan, index, Block::kRows, Block::Tiling::kKeys, block.items[n]);
+    block.items.Publish(n);
     LoadQueries(block, n);
 
-    // Claiming late keeps the blocks balanced. Each item is followed by exactly one claim, so the
-    // last claim of the launch wraps the counter back to 0.
-    block.item_wanted.Await(n);
+    // Each item is followed by one claim, so the last claim of the launch wraps the counter to 0.
+    block.items.AwaitDemand(n);
     index = gridDim.x + atomicInc(launch.claimed_items, launch.item_count - 1);
   }
-  block.item(n).tiles = {};
-  block.PublishItem(n);
+  block.items[n].tiles = {};
+  block.items.Publish(n);
 }
 
 // Fills a tile from the pages that hold the keys from `key`. A weight of 0 would not cancel a NaN
@@ -73,7 +72,7 @@ ATTND_DEVICE void LoadTiles(const LaunchPlan& launch, Block& block, Ring<kStages
   const CUtensorMap* acquired = nullptr;
   uint32_t use = 0;
   for (uint32_t n = 0; const int steps = block.AwaitItem(n); ++n) {
-    const WorkItem& item = block.item(n);
+    const WorkItem& item = block.items[n];
     const CUtensorMap& map = kLoadsK ? item.plan->k_map : item.plan->v_map;
     if (&map != acquired && launch.segments_on_device()) {
       AcquireTensorMap(map);
@@ -82,7 +81,7 @@ ATTND_DEVICE void LoadTiles(const LaunchPlan& launch, Block& block, Ring<kStages
     acquired = &map;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++use) {
-      if (kLoadsK && step == Max(0, steps - kNoticeTiles)) block.item_wanted.Arrive();
+      if (kLoadsK && step == Max(0, steps - kNoticeTiles)) block.items.Demand();
       const int key = item.tiles[step] * Block::Tiling::kKeys;
       Barrier& barrier = ring.AwaitEmpty(use);
       if (item.pages != nullptr) {

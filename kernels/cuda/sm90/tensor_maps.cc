@@ -48,9 +48,17 @@ absl::Status Encode(const InputView& view, std::array<int32_t, 4> axes, int box_
       absl::StrCat("cuTensorMapEncodeTiled failed with error ", static_cast<int>(result)));
 }
 
+absl::Status EncodeContiguousKeys(int tile_keys, SegmentPlan& plan) {
+  const Segment& s = plan.segment;
+  ATTND_RETURN_IF_ERROR(
+      Encode(s.k, {s.head_dim, s.kv_len, s.kv_heads, s.batch}, tile_keys, plan.k_map));
+  return Encode(s.v, {s.value_dim, s.kv_len, s.kv_heads, s.batch}, tile_keys, plan.v_map);
+}
+
 }  // namespace
 
-absl::Status EncodeTensorMaps(int tile_keys, SegmentPlan& plan) {
+absl::Status EncodeTensorMaps(const Kernel& kernel, SegmentPlan& plan) {
+  const int tile_keys = kernel.tile_keys;
   const Segment& s = plan.segment;
   ATTND_RETURN_IF_ERROR(
       Encode(s.q, {s.head_dim, s.q_len, s.heads, s.batch}, kBoxQueries, plan.q_map));
@@ -69,9 +77,16 @@ absl::Status EncodeTensorMaps(int tile_keys, SegmentPlan& plan) {
     ATTND_RETURN_IF_ERROR(encode(s.v, s.value_dim, kPageTokens, plan.v_map));
     return encode(s.v, s.value_dim, (s.kv_len - 1) % kPageTokens + 1, plan.last_v_map);
   }
+  return EncodeContiguousKeys(tile_keys, plan);
+}
+
+absl::Status EncodeTensorMaps(const Kernel& kernel, backward::Plan& plan) {
+  const Segment& s = plan.segment;
   ATTND_RETURN_IF_ERROR(
-      Encode(s.k, {s.head_dim, s.kv_len, s.kv_heads, s.batch}, tile_keys, plan.k_map));
-  return Encode(s.v, {s.value_dim, s.kv_len, s.kv_heads, s.batch}, tile_keys, plan.v_map);
+      Encode(s.q, {s.head_dim, s.q_len, s.heads, s.batch}, kernel.tile_rows, plan.q_map));
+  ATTND_RETURN_IF_ERROR(
+      Encode(plan.dout, {s.value_dim, s.q_len, s.heads, s.batch}, kernel.tile_rows, plan.dout_map));
+  return EncodeContiguousKeys(kernel.tile_keys, plan);
 }
 
 }  // namespace attnd::gpu::sm90

@@ -17,8 +17,10 @@ inline constexpr int kWarpgroupRows = 64;
 class MatrixDescriptor {
  public:
   template <typename T, int kRows, int kColumns>
-  ATTND_DEVICE explicit MatrixDescriptor(const SharedTile<T, kRows, kColumns>& tile)
-      : low_(SharedAddress(&tile) / 16 + (tile.kSlabBytes / 16 << 16)) {}
+  ATTND_DEVICE explicit MatrixDescriptor(const SharedTile<T, kRows, kColumns>& tile, int row = 0,
+                                         int slab = 0)
+      : low_((SharedAddress(&tile) + slab * tile.kSlabBytes + row * tile.kRowBytes) / 16 +
+             (tile.kSlabBytes / 16 << 16)) {}
 
   ATTND_DEVICE uint64_t At(int byte_offset) const { return kHigh | (low_ + byte_offset / 16); }
 
@@ -31,7 +33,7 @@ class MatrixDescriptor {
 
 // Wgmma<N>::Issue(d, a, b, accumulate) starts d = a b, or d += a b. `a` is a descriptor or four
 // registers. The rows of b's tile are the product's columns, unless kTransposeB makes them its
-// depth.
+// depth. Those of a's tile are the product's rows, unless kTransposeA does the same.
 template <int kColumns>
 struct Wgmma;
 
@@ -78,14 +80,15 @@ struct Wgmma;
 #define ATTND_DEFINE_WGMMA(N, TYPE, ADD, TRANSPOSE, B, A0, A1, A2, A3)                             \
   template <>                                                                                      \
   struct Wgmma<N> {                                                                                \
-    template <typename T, bool kTransposeB>                                                        \
+    template <typename T, bool kTransposeB, bool kTransposeA = false>                              \
     ATTND_DEVICE static void Issue(Accumulator<N>& d, uint64_t a, uint64_t b, bool accumulate) {   \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;\n"                                \
                    "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.%" #TYPE ".%" #TYPE             \
-                   " {" ATTND_REGISTERS_##N "}, %" #A0 ", %" #B ", p, 1, 1, 0, %" #TRANSPOSE "; }" \
+                   " {" ATTND_REGISTERS_##N "}, %" #A0 ", %" #B ", p, 1, 1, %" #A1 ", %"           \
+                   #TRANSPOSE "; }"                                                                \
                    : ATTND_BIND_##N                                                                \
                    : "C"(PtxType<T>::kName), "r"(int{accumulate}), "n"(int{kTransposeB}), "l"(b),  \
-                     "l"(a));                                                                      \
+                     "l"(a), "n"(int{kTransposeA}));                                               \
     }                                                                                              \
     template <typename T, bool kTransposeB>                                                        \
     ATTND_DEVICE static void Issue(Accumulator<N>& d, const uint32_t* a, uint64_t b,               \
@@ -101,6 +104,7 @@ struct Wgmma;
   };
 // clang-format on
 
+ATTND_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
 ATTND_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
 ATTND_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
 ATTND_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
@@ -135,10 +139,10 @@ ATTND_DEVICE void AwaitProducts() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Starts d = a b^T, where `a` is a SharedTile of 64 rows or an Operand.
+// Starts d = a b^T, where `a` is an Operand, or the 64 rows from `a_row` of a SharedTile.
 template <typename T, int kColumns, int kDepth, typename Left>
 ATTND_DEVICE void MultiplyTransposed(Accumulator<kColumns>& d, const Left& a,
-                                     const SharedTile<T, kColumns, kDepth>& b) {
+                                     const SharedTile<T, kColumns, kDepth>& b, int a_row = 0) {
   const MatrixDescriptor right(b);
 #pragma unroll
   for (int block = 0; block < kDepth / 16; ++block) {
@@ -147,7 +151,7 @@ ATTND_DEVICE void MultiplyTransposed(Accumulator<kColumns>& d, const Left& a,
     if constexpr (std::is_same_v<Left, Operand<T, kDepth>>) {
       Wgmma<kColumns>::template Issue<T, false>(d, &a.x[4 * block], b_block, block > 0);
     } else {
-      const uint64_t a_block = MatrixDescriptor(a).At(offset(a.kSlabBytes));
+      const uint64_t a_block = MatrixDescriptor(a, a_row).At(offset(a.kSlabBytes));
       Wgmma<kColumns>::template Issue<T, false>(d, a_block, b_block, block > 0);
     }
   }
@@ -162,6 +166,19 @@ ATTND_DEVICE void Multiply(Accumulator<kColumns>& d, const Operand<T, kDepth>& a
   for (int block = 0; block < kDepth / 16; ++block) {
     Wgmma<kColumns>::template Issue<T, true>(d, &a.x[4 * block], right.At(block * 16 * b.kRowBytes),
                                              accumulate || block > 0);
+  }
+}
+
+// Starts d = a^T b, for one slab of each tile.
+template <typename T, int kDepth, int kLeftColumns, int kRightColumns>
+ATTND_DEVICE void MultiplySlabs(Accumulator<64>& d, const SharedTile<T, kDepth, kLeftColumns>& a,
+                                int a_slab, const SharedTile<T, kDepth, kRightColumns>& b,
+                                int b_slab) {
+  const MatrixDescriptor left(a, 0, a_slab), right(b, 0, b_slab);
+#pragma unroll
+  for (int block = 0; block < kDepth / 16; ++block) {
+    const int offset = block * 16 * b.kRowBytes;
+    Wgmma<64>::Issue<T, true, true>(d, left.At(offset), right.At(offset), block > 0);
   }
 }
 

@@ -26,11 +26,11 @@ Segment SegmentOf(const test::Shape& shape, AttentionOptions options = {}) {
       .at(0);
 }
 
-std::vector<WorkItem> ItemsOf(const Segment& segment, int64_t l2_bytes) {
+std::vector<WorkItem> ItemsOf(const Segment& segment, int l2_bytes) {
   constexpr int32_t kFirstItem = 7;
   SegmentPlan plan;
   const Kernel kernel = {.tile_rows = kRows, .tile_keys = kKeys};
-  LayOutSegment(segment, kernel, kFirstItem, l2_bytes, plan);
+  LayOutSegment(segment, kernel, kFirstItem, {.l2_bytes = l2_bytes}, plan);
   std::vector<WorkItem> items(CountItems(segment, kernel));
   for (int i = 0; i < std::ssize(items); ++i)
     DescribeItem(plan, kFirstItem + i, kRows, kKeys, items[i]);

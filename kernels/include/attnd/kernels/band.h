@@ -59,6 +59,11 @@ struct KeyTiles {
   ATTND_HOST_DEVICE int32_t operator[](int32_t n) const {
     return n < sink_tiles ? n : n - sink_tiles + window.begin;
   }
+
+  // How many of the visited tiles lie before `tile`.
+  ATTND_HOST_DEVICE int32_t CountBefore(int32_t tile) const {
+    return Min(tile, sink_tiles) + Max(0, Min(tile, window.end) - window.begin);
+  }
 };
 
 // `rows` is not empty.

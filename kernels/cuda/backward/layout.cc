@@ -1,0 +1,103 @@
+#include "kernels/cuda/backward/layout.h"
+
+#include <algorithm>
+
+namespace attnd::gpu::backward {
+namespace {
+
+constexpr int kWarpRows = 16;
+constexpr int kLineFloats = 128 / sizeof(float);
+
+int32_t KeyItemsForEachTile(const Kernel& main) {
+  return main.persistent() || main.head_dim <= kMaxPairedDim ? 1 : 2;
+}
+
+// The items that own rows, for each head.
+int32_t RowBlocks(const Part& part, const Kernel& kernel) {
+  const BackwardSegment& segment = part.segment;
+  const int32_t q_len = segment.forward.q_len;
+  if (kernel.stage == Stage::kBackward)
+    return kernel.persistent() ? 0 : CeilDiv(q_len, kernel.tile_keys);
+  if (kernel.stage == Stage::kPrepare) return segment.keys.begin == 0 ? CeilDiv(q_len, kBlockRows) : 0;
+  if (segment.keys.end < segment.forward.kv_len) return 0;
+  if (part.scratch.turn_rows > 0) return CeilDiv(q_len, kBlockRows);
+  return segment.dsinks != nullptr ? 1 : 0;
+}
+
+int32_t KeyTileCount(const Part& part, const Kernel& kernel) {
+  return kernel.stage == Stage::kBackward ? CeilDiv(part.segment.keys.size(), kernel.tile_keys) : 0;
+}
+
+// A group has about two items for each multiprocessor. Its long items then start early enough, and
+// those of one head start far enough apart that their turns seldom wait. More would crowd the cache.
+int32_t GroupKvHeads(int32_t key_tiles, const GpuSize& gpu) {
+  return std::max(1, CeilDiv(2 * gpu.multiprocessors, std::max(1, key_tiles)));
+}
+
+}  // namespace
+
+Part::Part(const BackwardSegment& of, const Kernel& main) : segment(of) {
+  const Segment& forward = of.forward;
+  const bool fused = main.persistent();
+  const int32_t unit = fused ? main.tile_rows : kWarpRows;
+  // A sweep's sums only carry dq from one part to the next.
+  const bool has_sums = fused || forward.kv_len > main.tile_keys;
+  scratch = {.data = static_cast<float*>(of.scratch),
+             .padded_rows = CeilDiv(forward.q_len, unit) * unit,
+             .sum_columns = has_sums ? main.head_dim : 0,
+             .turn_rows = fused ? unit : 0};
+  const int32_t turns = fused ? scratch.padded_rows / unit : 0;
+  scratch.head_floats = int64_t{scratch.padded_rows} * (scratch.sum_columns + kTerms) +
+                        int64_t{CeilDiv(turns, kLineFloats)} * kLineFloats;
+}
+
+int64_t Part::ScratchBytes() const {
+  return scratch.head_floats * segment.forward.batch * segment.forward.heads * int64_t{sizeof(float)};
+}
+
+int64_t Part::MostItems(const Kernel& main) const {
+  const Segment& s = segment.forward;
+  const int64_t row_blocks = 1 + s.q_len / Min(kBlockRows, main.tile_keys);
+  const int64_t key_tiles = CeilDiv(s.kv_len, main.tile_keys);
+  return s.batch * (s.heads * row_blocks + s.kv_heads * key_tiles * KeyItemsForEachTile(main));
+}
+
+int64_t CountItems(const Part& part, const Kernel& kernel) {
+  const Segment& s = part.segment.forward;
+  return part.segment.sequences.size() *
+         (int64_t{s.heads} * RowBlocks(part, kernel) +
+          int64_t{s.kv_heads} * KeyTileCount(part, kernel) * KeyItemsForEachTile(kernel));
+}
+
+int64_t LongestItem(const Part& part, const Kernel& kernel) {
+  const Segment& s = part.segment.forward;
+  const Range keys = part.segment.keys;
+  const Range first_keys = {keys.begin, keys.begin + kernel.tile_keys};
+  return int64_t{s.heads / s.kv_heads} * VisitingRows(s.scoring.band, first_keys, s.q_len).size();
+}
+
+void LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, const GpuSize& gpu,
+                   Plan& plan) {
+  const BackwardSegment& segment = part.segment;
+  Segment forward = segment.forward;
+  forward.sequences = segment.sequences;
+  forward.rows = {0, forward.q_len};
+  gpu::LayOutSegment(forward, kernel, first_item, gpu, plan);
+  plan.items.end = first_item + static_cast<int32_t>(CountItems(part, kernel));
+  plan.row_blocks = RowBlocks(part, kernel);
+  // A token's heads lie side by side, so the stages that are bound by memory take them together.
+  if (kernel.stage != Stage::kBackward) plan.group_heads = forward.heads;
+  plan.dout = segment.dout;
+  plan.dq = segment.dq;
+  plan.dk = segment.dk;
+  plan.dv = segment.dv;
+  plan.dsinks = segment.dsinks;
+  plan.scratch = part.scratch;
+  plan.keys = segment.keys;
+  plan.deterministic = segment.deterministic;
+  plan.key_tiles = KeyTileCount(part, kernel);
+  plan.key_items = segment.sequences.size() * forward.kv_heads * plan.key_tiles;
+  plan.group_kv_heads = GroupKvHeads(plan.key_tiles, gpu);
+}
+
+}  // namespace attnd::gpu::backward

@@ -1,0 +1,35 @@
+// Makes a kernel of a class that lives in shared memory, and whose Run() takes one item.
+#pragma once
+
+#include "kernels/cuda/backward/plan.h"
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/kernel.h"
+
+namespace attnd::gpu::backward {
+
+// kResident blocks should fit the registers of one multiprocessor.
+template <typename Block, int kResident>
+__global__ void __launch_bounds__(Block::kThreads, kResident)
+    RunItem(const __grid_constant__ Launch launch) {
+  extern __shared__ __align__(1024) char shared_memory[];
+  reinterpret_cast<Block*>(shared_memory)->Run(launch);
+}
+
+template <typename T, Family kFamily, typename Block, int kResident>
+Kernel MakeKernel(Stage stage, int dim, int tile_rows, int tile_keys) {
+  static_assert(sizeof(Block) <=
+                (kFamily == Family::kSm90 ? kMaxHopperSharedBytes : kMaxPortableSharedBytes));
+  return {.function = reinterpret_cast<const void*>(&RunItem<Block, kResident>),
+          .stage = stage,
+          .family = kFamily,
+          .dtype = kDTypeOf<T>,
+          .variant = Variant::kGeneral,
+          .head_dim = dim,
+          .value_dim = dim,
+          .tile_rows = tile_rows,
+          .tile_keys = tile_keys,
+          .threads = Block::kThreads,
+          .shared_bytes = sizeof(Block)};
+}
+
+}  // namespace attnd::gpu::backward

@@ -1,0 +1,161 @@
+// The plan of a backward launch. Host and device share this code.
+//
+// The pass has three stages. *Prepare* finds each row's terms. The main stage has a *key item* for
+// each tile of keys of each KV head, which keeps dk and dv in registers and visits the rows that see
+// it. *Finish* writes what is summed over those items. There are two main kernels:
+//
+//   fused  Each key item also adds its share of dq to sums in the scratch: five matrix products.
+//   sweep  dq has items of its own, as in the forward pass, which compute P again: seven products,
+//          but no item depends on another, and no warp on another's results.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "attnd/kernels/backward_segment.h"
+#include "kernels/cuda/work.h"
+
+namespace attnd::gpu::backward {
+
+// Of an item of Prepare or Finish. The fused kernel's sums lie in blocks of as many rows and columns.
+inline constexpr int kBlockRows = 64;
+
+// A sweep has registers for both dk and dv up to this head dim. Past it, each has its own items.
+inline constexpr int kMaxPairedDim = 128;
+
+// What the main stage needs of each row. P = factor * exp(score - base).
+enum class Term {
+  kDelta,   // dout . out
+  kBase,    // lse, or where that is too coarse, the largest score.
+  kFactor,  // 1, or where it is too coarse, 1 over the softmax's sum.
+  kOffset,  // -lse * log2(e), for a quicker formula; or kCoarseOffset.
+};
+inline constexpr int kTerms = 4;
+
+// As good as 0, and no other row has it.
+inline constexpr float kCoarseOffset = 0x1p-126f;
+
+// For each head of each sequence: the sums of dq, then each term of all rows, then the turns.
+struct Scratch {
+  float* data = nullptr;
+  int32_t padded_rows = 0;
+  int32_t sum_columns = 0;  // 0 where there are no sums.
+  int32_t turn_rows = 0;    // The fused kernel's tile, each of which has a turn. Otherwise 0.
+  int64_t head_floats = 0;
+
+  ATTND_HOST_DEVICE Scratch OfSequence(int32_t sequence, int32_t heads) const {
+    Scratch own = *this;
+    own.data += int64_t{sequence} * heads * head_floats;
+    return own;
+  }
+
+  // In the order of the registers that hold them, not in rows.
+  ATTND_HOST_DEVICE float* Sums(int32_t head, int32_t row) const {
+    return data + head * head_floats + int64_t{row} * sum_columns;
+  }
+
+  ATTND_HOST_DEVICE float* Terms(int32_t head, Term term) const {
+    return Sums(head, padded_rows) + static_cast<int64_t>(term) * padded_rows;
+  }
+
+  // How many key items have added to the tile's sums. 0 also says that those hold anything.
+  ATTND_HOST_DEVICE uint32_t* Turn(int32_t head, int32_t tile) const {
+    return reinterpret_cast<uint32_t*>(Terms(head, static_cast<Term>(kTerms))) + tile;
+  }
+};
+
+// Its `segment` has all rows, and the part's sequences. Key items come before a sweep's others.
+struct Plan : SegmentPlan {
+  CUtensorMap dout_map;
+  InputView dout;
+  OutputView dq, dk, dv;
+  float* dsinks;
+  Scratch scratch;
+  Range keys;
+  bool deterministic;
+  int32_t key_tiles;       // In `keys`.
+  int32_t key_items;       // For one gradient, where dk and dv have their own.
+  int32_t group_kv_heads;  // As group_heads, for those.
+
+  // The whole scale, which dq and dk take.
+  ATTND_HOST_DEVICE float scale() const { return segment.scoring.scale * q_factor; }
+};
+using Launch = LaunchOf<Plan>;
+
+struct KeyItem {
+  // One step of the item: a tile of rows under one query head.
+  struct Visit {
+    int32_t tile, head;
+  };
+
+  const Plan* plan;
+  int32_t sequence, kv_head;
+  Range heads;
+  Range tiles;  // Of rows.
+  int32_t steps;
+  bool unseen;  // No row sees these keys. The item visits the first rows, which are wholly masked.
+  bool deterministic;
+  Band band;
+  int32_t q_len, kv_len;
+  float scale, q_factor;  // As in WorkItem.
+  OutputRows dk, dv;
+  Scratch scratch;  // The sequence's.
+
+  ATTND_HOST_DEVICE Range keys() const { return dk.rows; }
+
+  // The last rows come first, and all heads before the next rows. Under a causal mask each item's
+  // steps are then the first steps of the item before it, so it never has to wait for its turn long.
+  ATTND_HOST_DEVICE Visit First() const { return {tiles.end - 1, heads.begin}; }
+  ATTND_HOST_DEVICE Visit After(Visit visit) const {
+    return visit.head + 1 < heads.end ? Visit{visit.tile, visit.head + 1}
+                                      : Visit{visit.tile - 1, heads.begin};
+  }
+
+  // The tiles of rows that are whole, and see all of `some` keys: they need no mask.
+  ATTND_HOST_DEVICE Range UnmaskedTiles(Range some, int32_t tile_rows) const {
+    if (some.end > kv_len) return {};
+    const int32_t end = some.end <= band.sink_end ? q_len : some.begin - band.lower + 1;
+    return {CeilDiv(Max(0, some.end - 1 - band.upper), tile_rows),
+            Max(0, Min(end, q_len)) / tile_rows};
+  }
+
+  // How many key items, of all parts, add to this tile of rows before this one does.
+  ATTND_HOST_DEVICE int32_t TurnAt(int32_t tile, int32_t tile_rows, int32_t tile_keys) const {
+    const Range rows = {tile * tile_rows, Min((tile + 1) * tile_rows, q_len)};
+    return VisitedTiles(band, rows, kv_len, tile_keys).CountBefore(keys().begin / tile_keys);
+  }
+};
+
+// `index` is below plan.key_items. A head's tiles come in ascending order, so an item's turn depends
+// only on items before it. Under a causal mask, those are also the longer ones.
+ATTND_HOST_DEVICE void DescribeKeys(const Plan& plan, int32_t index, int32_t tile_rows,
+                                    int32_t tile_keys, KeyItem& item) {
+  const Segment& segment = plan.segment;
+  const auto [sequence, kv_head, from_last] =
+      ItemPlace::Of(plan.key_items - 1 - index, segment.sequences, segment.kv_heads,
+                    plan.group_kv_heads, plan.key_tiles);
+  const int32_t key = plan.keys.begin + (plan.key_tiles - 1 - from_last) * tile_keys;
+  const Range keys = {key, Min(key + tile_keys, plan.keys.end)};
+  item.plan = &plan;
+  item.sequence = sequence;
+  item.kv_head = kv_head;
+  item.dk = OutputRows::Of(plan.dk, segment.dtype, sequence, keys, kv_head, segment.head_dim);
+  item.dv = OutputRows::Of(plan.dv, segment.dtype, sequence, keys, kv_head, segment.value_dim);
+  item.scratch = plan.scratch.OfSequence(sequence, segment.heads);
+  const int32_t ratio = segment.heads / segment.kv_heads;
+  item.heads = {kv_head * ratio, (kv_head + 1) * ratio};
+  item.deterministic = plan.deterministic;
+  item.band = segment.scoring.band;
+  item.q_len = segment.q_len;
+  item.kv_len = segment.kv_len;
+  item.scale = segment.scoring.scale;
+  item.q_factor = plan.q_factor;
+  const Range rows = VisitingRows(item.band, keys, item.q_len);
+  item.unseen = rows.empty();
+  item.tiles =
+      item.unseen ? Range{0, 1} : Range{rows.begin / tile_rows, CeilDiv(rows.end, tile_rows)};
+  item.steps = item.unseen ? 1 : item.tiles.size() * ratio;
+}
+
+}  // namespace attnd::gpu::backward

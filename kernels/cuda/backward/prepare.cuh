@@ -1,0 +1,140 @@
+// The first stage: the terms of a block of rows. It runs at the speed of memory, unless it has to
+// repeat their softmax.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "kernels/cuda/backward/plan.h"
+#include "kernels/cuda/scores.cuh"
+#include "kernels/cuda/sm80/async_copy.cuh"
+#include "kernels/cuda/sm80/math.cuh"
+#include "kernels/cuda/softmax.cuh"
+
+namespace attnd::gpu::backward {
+
+template <typename T, int kDim>
+class Prepare {
+ public:
+  static constexpr int kWarps = kBlockRows / kFragmentRows;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kKeys = 16;  // Little shared memory lets many blocks run at once.
+
+  ATTND_DEVICE void Run(const Launch& launch) {
+    const Plan& plan = FindSegment(launch, blockIdx.x);
+    if (threadIdx.x == 0) {
+      DescribeItem(plan, blockIdx.x, kBlockRows, kKeys, item_);
+      scratch_ = plan.scratch.OfSequence(item_.sequence, plan.segment.heads);
+      if (const int rows = scratch_.turn_rows; rows > 0)
+        *scratch_.Turn(item_.head, item_.rows.begin / rows) = 0;
+    }
+    __syncthreads();
+    const bool coarse = TakeLse();
+    SumDeltas(plan);
+    if (__syncthreads_or(coarse)) RepeatSoftmax();
+  }
+
+ private:
+  using Math = sm80::MathFor<T, sm80::Tiling<kDim, kDim, kWarps, 1, kKeys, 1>>;
+  using Source = sm80::TileSource<T, kThreads, /*kPages=*/false>;
+
+  // Whether float32 holds too little of this lse for P to be taken from it. Beside a large maximum
+  // it loses the logarithm of the sum, and in float32 gradients even its last bits show.
+  ATTND_DEVICE static bool IsCoarse(float lse) {
+    return isfinite(lse) && (std::is_same_v<T, float> || fabsf(lse) >= 0x1p12f);
+  }
+
+  ATTND_DEVICE float& TermOf(Term term, int row) const {
+    return scratch_.Terms(item_.head, term)[item_.rows.begin + row];
+  }
+
+  // The last block also fills the scratch's padding.
+  ATTND_DEVICE bool TakeLse() const {
+    static_assert(kThreads >= 2 * kBlockRows);
+    const int row = threadIdx.x;
+    const bool real = row < item_.rows.size();
+    const bool last = item_.rows.end == item_.plan->segment.q_len;
+    if (!real && !(last && item_.rows.begin + row < scratch_.padded_rows)) return false;
+    const float lse = real ? item_.lse[row * item_.lse_stride] : -INFINITY;
+    TermOf(Term::kBase, row) = OrZero(lse);
+    TermOf(Term::kFactor, row) = 1;
+    TermOf(Term::kOffset, row) = IsCoarse(lse) ? kCoarseOffset : -OrZero(lse) * kLog2E;
+    if (!real) TermOf(Term::kDelta, row) = 0;
+    return IsCoarse(lse);
+  }
+
+  // Eight lanes share a row.
+  ATTND_DEVICE void SumDeltas(const Plan& plan) const {
+    constexpr int kChunk = 16 / sizeof(T), kLanes = 8, kRowsAtOnce = kThreads / kLanes;
+    const int64_t dout_stride = plan.dout.token_stride;
+    const T* const out = static_cast<const T*>(item_.out);
+    const T* const dout = static_cast<const T*>(plan.dout.data) +
+                          plan.dout.Offset(item_.sequence, item_.rows.begin, item_.head);
+    float sums[kBlockRows / kRowsAtOnce] = {};
+#pragma unroll 1
+    for (int column = threadIdx.x % kLanes * kChunk; column < item_.columns;
+         column += kLanes * kChunk) {
+#pragma unroll
+      for (int n = 0; n < kBlockRows / kRowsAtOnce; ++n) {
+        const int row = Min(n * kRowsAtOnce + threadIdx.x / kLanes, item_.rows.size() - 1);
+        const uint4 a = __ldcs(reinterpret_cast<const uint4*>(out + row * item_.out_stride + column));
+        const uint4 b = __ldg(reinterpret_cast<const uint4*>(dout + row * dout_stride + column));
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) {
+          sums[n] += static_cast<float>(reinterpret_cast<const T*>(&a)[i]) *
+                     static_cast<float>(reinterpret_cast<const T*>(&b)[i]);
+        }
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kBlockRows / kRowsAtOnce; ++n) {
+#pragma unroll
+      for (int lanes = 1; lanes < kLanes; lanes *= 2)
+        sums[n] += __shfl_xor_sync(kAllLanes, sums[n], lanes);
+      const int row = n * kRowsAtOnce + threadIdx.x / kLanes;
+      if (threadIdx.x % kLanes == 0 && row < item_.rows.size()) TermOf(Term::kDelta, row) = sums[n];
+    }
+  }
+
+  // Puts the largest score and the sum in the place of each coarse lse.
+  ATTND_DEVICE void RepeatSoftmax() {
+    const Segment& segment = item_.plan->segment;
+    Source::Queries(segment, item_.sequence, item_.head).StartCopy(q_, item_.rows.begin);
+    sm80::AwaitCopies();
+    const int first_row = threadIdx.x / kWarpSize * kFragmentRows;
+    const Math math(q_, first_row, item_.q_factor);
+    OnlineSoftmax softmax;
+#pragma unroll 1
+    for (int step = 0; step < item_.tiles.count(); ++step) {
+      Source::Keys(segment, segment.k, segment.head_dim, item_.sequence, item_.kv_head)
+          .StartCopy(k_, item_.tiles[step] * kKeys);
+      sm80::AwaitCopies();
+      typename Math::Scores scores = {};
+      math.AddScores(scores, k_);
+      FinishScores<Variant::kGeneral>(item_, first_row, step, /*masked=*/true, scores[0]);
+      softmax.Absorb(scores[0]);
+      __syncthreads();
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = fmaxf(softmax.Reference(half), item_.sink);
+      const float sum = softmax.Sum(half) * Exp2((softmax.Reference(half) - top) * kLog2E) +
+                        Exp2((item_.sink - top) * kLog2E);
+      const int row = first_row + LaneRow(half);
+      if (LaneColumn() != 0 || row >= item_.rows.size()) continue;
+      // An lse that these keys do not explain was merged with other keys', and stands.
+      const float lse = item_.lse[row * item_.lse_stride];
+      if (IsCoarse(lse) && fabsf(top - lse + logf(sum)) <= 0x1p-20f * (1 + fabsf(lse))) {
+        TermOf(Term::kBase, row) = top;
+        TermOf(Term::kFactor, row) = 1 / sum;
+      }
+    }
+  }
+
+  typename Math::QTile q_;
+  typename Math::KTile k_;
+  WorkItem item_;
+  Scratch scratch_;
+};
+
+}  // namespace attnd::gpu::backward

@@ -1,0 +1,68 @@
+// What the warps of the fused kernel share: its shape, and its shared memory.
+#pragma once
+
+#include "kernels/cuda/backward/plan.h"
+#include "kernels/cuda/shared_tile.cuh"
+#include "kernels/cuda/sm90/pipeline.cuh"
+#include "kernels/cuda/sm90/wgmma.cuh"
+
+namespace attnd::gpu::backward {
+
+template <typename Element, int kHeadDim>
+struct FusedBlock {
+  using T = Element;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kConsumers = 2;  // Of 64 keys each.
+  static constexpr int kKeys = kConsumers * sm90::kWarpgroupRows;
+  // A step's dq is then one block of sums for each consumer, and dk, dv, P and dP take 192 registers.
+  static constexpr int kRows = kConsumers * kBlockRows * kBlockRows / kDim;
+  static constexpr int kThreads = (1 + kConsumers) * sm90::kWarpgroupSize;
+  static constexpr int kStages = 2;
+  static constexpr int kSummers = 2;
+
+  using KeyTile = SharedTile<T, kKeys, kDim>;
+  using RowTile = SharedTile<T, kRows, kDim>;
+  struct alignas(16) Terms {
+    float offset[kRows], delta[kRows];
+  };
+
+  // Item n + 2 is written once the consumers have reached item n, and by then the summers have
+  // reached item n - 3. So these slots need no barrier to say that one is free.
+  static constexpr int kItemSlots = 8;
+
+  ATTND_DEVICE void InitBarriers() {
+    constexpr int kWarps = sm90::kWarpgroupSize / kWarpSize;
+    k_ring.Init(kConsumers * kWarps);
+    v_ring.Init(kConsumers * kWarps);
+    q_ring.Init(kConsumers * kWarps);
+    dout_ring.Init(kConsumers * kWarps);
+    ds_ready.Init(kConsumers * kWarps);
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      for (sm90::Barrier& barrier : dq_ready[consumer]) barrier.Init(kWarps);
+      dq_taken[consumer].Init(1);
+    }
+    items.Init();
+    cuda::ptx::fence_proxy_async();
+  }
+
+  // Returns the item's number of steps, which is 0 when there are no more items.
+  ATTND_DEVICE int AwaitItem(uint32_t n) { return items.Await(n).steps; }
+
+  KeyTile k[2];  // It is needed to an item's very end, so the next needs room of its own.
+  KeyTile v;
+  RowTile q[kStages], dout[kStages];
+  // Step n + 2 writes where step n did, after both consumers have arrived at ds_ready for n + 1.
+  SharedTile<T, kKeys, kRows> ds[2];
+  float dq[kConsumers][kBlockRows * kBlockRows];
+  Terms terms[kStages];  // Arrive with q.
+  sm90::ItemQueue<KeyItem, kItemSlots> items;
+
+  sm90::Ring<2> k_ring;
+  sm90::Ring<1> v_ring;
+  sm90::Ring<kStages> q_ring, dout_ring;
+  sm90::Barrier ds_ready;
+  sm90::Barrier dq_ready[kConsumers][kSummers];  // The summers take every other step.
+  sm90::Barrier dq_taken[kConsumers];
+};
+
+}  // namespace attnd::gpu::backward

@@ -1,0 +1,54 @@
+// The fused backward kernel for Hopper: persistent, with one warpgroup that moves data and two that
+// compute.
+#pragma once
+
+#include "kernels/cuda/backward/sm90/block.cuh"
+#include "kernels/cuda/backward/sm90/consumer.cuh"
+#include "kernels/cuda/backward/sm90/producer.cuh"
+#include "kernels/cuda/backward/sm90/summer.cuh"
+#include "kernels/cuda/kernel.h"
+
+namespace attnd::gpu::backward {
+
+template <typename Block>
+__global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constant__ Launch launch) {
+  extern __shared__ __align__(1024) char shared_memory[];
+  Block& block = *reinterpret_cast<Block*>(shared_memory);
+  if (threadIdx.x == 0) block.InitBarriers();
+  __syncthreads();
+
+  const int warp = Uniform(threadIdx.x / kWarpSize);
+  if (warp >= 4) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    FusedConsumer<Block>(block, warp / 4 - 1).Run();
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (!sm90::ElectLane()) return;
+    if (warp == 0) {
+      ScheduleKeys(launch, block);
+    } else if (warp == 1) {
+      LoadRows(launch, block);
+    } else {
+      SumSteps(block, warp - 2);
+    }
+  }
+}
+
+template <typename T, int kDim>
+Kernel MakeFused() {
+  using Block = FusedBlock<T, kDim>;
+  static_assert(sizeof(Block) <= kMaxHopperSharedBytes);
+  return {.function = reinterpret_cast<const void*>(&Fused<Block>),
+          .stage = Stage::kBackward,
+          .family = Family::kSm90,
+          .dtype = kDTypeOf<T>,
+          .variant = Variant::kPlain,
+          .head_dim = kDim,
+          .value_dim = kDim,
+          .tile_rows = Block::kRows,
+          .tile_keys = Block::kKeys,
+          .threads = Block::kThreads,
+          .shared_bytes = sizeof(Block)};
+}
+
+}  // namespace attnd::gpu::backward

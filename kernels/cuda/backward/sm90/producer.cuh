@@ -1,0 +1,68 @@
+// The threads of the fused kernel that feed its consumers: one claims items and loads their K and V,
+// and one loads the rows.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/backward/sm90/block.cuh"
+
+namespace attnd::gpu::backward {
+
+// Even a block's first item is claimed. An item waits for earlier ones, so those must belong to
+// blocks that are running, and other kernels may keep some of the grid from starting.
+template <typename Block>
+ATTND_DEVICE void ScheduleKeys(const Launch& launch, Block& block) {
+  uint32_t n = 0;
+  for (;; ++n) {
+    // Each block makes one claim in vain, so the last claim of the launch wraps the counter to 0.
+    const uint32_t index = atomicInc(launch.claimed_items, launch.item_count + gridDim.x - 1);
+    if (index >= launch.item_count) break;
+    const Plan* previous = n > 0 ? block.items[n - 1].plan : nullptr;
+    const Plan& plan = FindSegment(launch, index, previous);
+    if (&plan != previous && launch.segments_on_device()) {
+      sm90::AcquireTensorMap(plan.k_map);
+      sm90::AcquireTensorMap(plan.v_map);
+    }
+    KeyItem& item = block.items[n];
+    DescribeKeys(plan, index - plan.items.begin, Block::kRows, Block::kKeys, item);
+    block.items.Publish(n);
+    const int key = item.keys().begin;
+    sm90::Prefetch<typename Block::KeyTile>(plan.v_map, key, item.kv_head, item.sequence);
+    block.k_ring.AwaitEmpty(n).ArriveAndLoad(block.k[n % 2], plan.k_map, key, item.kv_head,
+                                             item.sequence);
+    block.v_ring.AwaitEmpty(n).ArriveAndLoad(block.v, plan.v_map, key, item.kv_head, item.sequence);
+    block.items.AwaitDemand(n);
+  }
+  block.items[n].steps = 0;
+  block.items.Publish(n);
+}
+
+template <typename Block>
+ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
+  constexpr int kNoticeSteps = 2;  // Enough to cover the claim, the look-up and the load of K.
+  const Plan* acquired = nullptr;
+  uint32_t use = 0;
+  for (uint32_t n = 0; const int steps = block.AwaitItem(n); ++n) {
+    const KeyItem& item = block.items[n];
+    if (item.plan != acquired && launch.segments_on_device()) {
+      sm90::AcquireTensorMap(item.plan->q_map);
+      sm90::AcquireTensorMap(item.plan->dout_map);
+    }
+    acquired = item.plan;
+    KeyItem::Visit visit = item.First();
+#pragma unroll 1
+    for (int left = steps; left > 0; --left, ++use, visit = item.After(visit)) {
+      if (left == Min(steps, kNoticeSteps)) block.items.Demand();
+      const int row = visit.tile * Block::kRows, stage = use % Block::kStages;
+      sm90::Barrier& barrier = block.q_ring.AwaitEmpty(use);
+      barrier.ArriveExpecting<typename Block::RowTile, typename Block::Terms>();
+      barrier.Load(block.q[stage], 0, item.plan->q_map, row, visit.head, item.sequence);
+      barrier.Load(block.terms[stage].offset, item.scratch.Terms(visit.head, Term::kOffset) + row);
+      barrier.Load(block.terms[stage].delta, item.scratch.Terms(visit.head, Term::kDelta) + row);
+      block.dout_ring.AwaitEmpty(use).ArriveAndLoad(block.dout[stage], item.plan->dout_map, row,
+                                                    visit.head, item.sequence);
+    }
+  }
+}
+
+}  // namespace attnd::gpu::backward

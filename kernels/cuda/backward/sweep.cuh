@@ -1,0 +1,223 @@
+// The sweep kernel. A block owns some tokens, of which each warp has 16, and the other side's tokens
+// stream past them. The sides are (q, dout) and (k, v), and the code is the same whichever it owns:
+//
+//   scores = own.x other.x^T      dP = own.y other.y^T
+//   dq or dk += dS other.x        dv += P other.y
+#pragma once
+
+#include <cuda/ptx>
+
+#include "kernels/cuda/backward/plan.h"
+#include "kernels/cuda/backward/sums.cuh"
+#include "kernels/cuda/backward/weight.cuh"
+#include "kernels/cuda/kernel.h"
+#include "kernels/cuda/scores.cuh"
+#include "kernels/cuda/shared_tile.cuh"
+#include "kernels/cuda/sm80/async_copy.cuh"
+
+namespace attnd::gpu::backward {
+
+template <typename T, Family kFamily, typename Math, typename Tiling, int kStages>
+class Sweep {
+ public:
+  static constexpr int kThreads = Tiling::kWarps * kWarpSize;
+  static constexpr int kOwn = Tiling::kWarps * kFragmentRows;
+  static constexpr int kOther = Tiling::kKeys;
+
+  ATTND_DEVICE void Run(const Launch& launch) {
+    constexpr bool kPaired = Tiling::kHeadDim <= kMaxPairedDim;
+    const Plan& plan = FindSegment(launch, blockIdx.x);
+    const int index = blockIdx.x - plan.items.begin;
+    const int key_items = plan.key_items;
+    if (Uniform(index >= (kPaired ? 1 : 2) * key_items)) {
+      OwnRows(plan);
+    } else if (Uniform(kPaired || index < key_items)) {
+      OwnKeys</*kDk=*/true, /*kDv=*/kPaired>(plan, index);
+    } else if constexpr (!kPaired) {
+      OwnKeys</*kDk=*/false, /*kDv=*/true>(plan, index - key_items);
+    }
+  }
+
+ private:
+  static_assert(kOwn % kOther == 0, "a part's keys must start with a tile of either side");
+  using Source = sm80::TileSource<T, kThreads, /*kPages=*/false>;
+  using Scores = typename Math::Scores;
+  using Output = typename Math::Output;
+  static constexpr int kStreamedTerms = 3;  // All but Term::kOffset.
+
+  struct Side {
+    Source x, y;
+  };
+
+  struct Stage {
+    typename Math::KTile x, y;
+  };
+
+  // Computes dq, over the part's keys.
+  ATTND_DEVICE void OwnRows(const Plan& plan) {
+    if (threadIdx.x == 0) {
+      DescribeItem(plan, blockIdx.x, kOwn, kOther, item_);
+      DescribeSides(plan);
+    }
+    __syncthreads();
+    const bool first_part = plan.keys.begin == 0, last_part = plan.keys.end == item_.kv_len;
+    const int first_step = item_.tiles.CountBefore(plan.keys.begin / kOther);
+    const int steps = Uniform(item_.tiles.CountBefore(CeilDiv(plan.keys.end, kOther)) - first_step);
+    if (steps == 0 && !first_part && !last_part) return;
+
+    const int row = WarpRow();
+    const Scratch scratch = plan.scratch.OfSequence(item_.sequence, plan.segment.heads);
+    const auto term = [&](Term which) {
+      const float* terms = scratch.Terms(item_.head, which);
+      const auto at = [&](int half) {
+        return terms[Min(item_.rows.begin + row + LaneRow(half), item_.rows.end - 1)];
+      };
+      return RowPair{{at(0), at(1)}};
+    };
+    const RowPair delta = term(Term::kDelta), base = term(Term::kBase), factor = term(Term::kFactor);
+    // Between parts the sums rest as they are, so a cut changes no bit.
+    float* const sums = scratch.Sums(item_.head, item_.rows.begin + row);
+    const bool has_rows = row < item_.rows.size();
+    Output dq = {};
+    if (!first_part && has_rows) LoadSums(sums, dq[0]);
+
+    const auto load = [&](int step, Stage& stage) {
+      keys_.x.StartCopy(stage.x, item_.tiles[first_step + step] * kOther);
+      keys_.y.StartCopy(stage.y, item_.tiles[first_step + step] * kOther);
+    };
+    Stream<true>(rows_, item_.rows.begin, steps, load, [&](int step, Scores& p, Scores& ds) {
+      ds[0].ForEach([&](float& value, int half, int) { value -= delta[half]; });
+      FinishScores<Variant::kGeneral>(item_, row, first_step + step,
+                                      !item_.UnmaskedSteps().contains(first_step + step), p[0],
+                                      CapSlope{ds[0]});
+      ds[0].ForEach([&](float& value, int half, int i) {
+        value *= Weight(p[0].at(half, i), base[half], factor[half]);
+      });
+      AddProduct(dq, ds, stages_[step % kStages].x);
+    });
+
+    if (last_part) {
+      const Segment& segment = plan.segment;
+      Math::Store(OutputRows::Of(plan.dq, segment.dtype, item_.sequence, item_.rows, item_.head,
+                                 segment.head_dim),
+                  row, dq[0], {{plan.scale(), plan.scale()}});
+    } else if (has_rows) {
+      StoreSums(dq[0], sums);
+    }
+  }
+
+  template <bool kDk, bool kDv>
+  ATTND_DEVICE void OwnKeys(const Plan& plan, int index) {
+    KeyItem& item = key_item_;
+    if (threadIdx.x == 0) {
+      DescribeKeys(plan, index, kOther, kOwn, item);
+      DescribeRows(plan, item.sequence, item.heads.begin, {0, 1}, kOther, item_);  // For its options.
+      DescribeSides(plan);
+    }
+    __syncthreads();
+    const int row = WarpRow();
+    const int key = item.keys().begin + row;
+    const Range unmasked = item.UnmaskedTiles({key, key + kFragmentRows}, kOther);
+    Output dk = {}, dv = {};
+
+    KeyItem::Visit loading = item.First(), visit = loading;
+    const auto load = [&](int step, Stage& stage) {
+      const int64_t heads = loading.head - item.heads.begin;
+      const int first = loading.tile * kOther;
+      rows_.x.Shifted(heads * plan.segment.q.head_stride).StartCopy(stage.x, first);
+      rows_.y.Shifted(heads * plan.dout.head_stride).StartCopy(stage.y, first);
+      if (const int term = threadIdx.x / (kOther / 4); term < kStreamedTerms) {
+        const int at = threadIdx.x % (kOther / 4) * 4;
+        sm80::Copy16(SharedAddress(&terms_[step % kStages][term][at]),
+                     item.scratch.Terms(loading.head, static_cast<Term>(term)) + first + at,
+                     first + at < item.q_len);
+      }
+      loading = item.After(loading);
+    };
+    const int steps = Uniform(item.unseen ? 0 : item.steps);
+    Stream<kDk>(keys_, item.keys().begin, steps, load, [&](int step, Scores& p, Scores& ds) {
+      const auto terms = [&](Term term) { return terms_[step % kStages][static_cast<int>(term)]; };
+      const float slope = plan.segment.scoring.Slope(item.sequence, visit.head);
+      const auto query = [&](int half) {
+        return Query{Min(key + LaneRow(half), item.kv_len - 1), visit.head, slope};
+      };
+      ForEachWithTerm(ds[0], terms(Term::kDelta),
+                      [](float& value, int, int, float delta) { value -= delta; });
+      FinishScores<Variant::kGeneral, Axes::kKeysByRows>(item_, {query(0), query(1)},
+                                                         visit.tile * kOther,
+                                                         !unmasked.contains(visit.tile), p[0],
+                                                         CapSlope{ds[0]});
+      ForEachWithTerm(p[0], terms(Term::kBase), [&](float& score, int half, int i, float base) {
+        score = Weight(score, base, terms(Term::kFactor)[LaneColumn() + p[0].Column(i)]);
+        ds[0].at(half, i) *= score;
+      });
+      if constexpr (kDv) AddProduct(dv, p, stages_[step % kStages].y);
+      if constexpr (kDk) AddProduct(dk, ds, stages_[step % kStages].x);
+      visit = item.After(visit);
+    });
+
+    if constexpr (kDk) Math::Store(item.dk, row, dk[0], {{plan.scale(), plan.scale()}});
+    if constexpr (kDv) Math::Store(item.dv, row, dv[0], {{1, 1}});
+  }
+
+  // Loads the own side from `token`, and then for each step calls load(step, stage) and later
+  // compute(step, products, dP). Without kDp, dP is 0.
+  template <bool kDp, typename Load, typename Compute>
+  ATTND_DEVICE void Stream(const Side& own, int token, int steps, Load load, Compute compute) {
+    const auto start = [&](int step) {
+      if (step < steps) load(step, stages_[step % kStages]);
+      sm80::CommitCopies();
+    };
+    own.x.StartCopy(own_x_, token);
+    if constexpr (kDp) own.y.StartCopy(own_y_, token);
+#pragma unroll 1
+    for (int step = 0; step < kStages - 1; ++step) start(step);
+    sm80::AwaitCopiesButLatest<kStages - 2>();
+    const Math x(own_x_, WarpRow(), item_.q_factor), y(own_y_, WarpRow(), 1);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      sm80::AwaitOwnCopiesButLatest<kStages - 2>();
+      if constexpr (kFamily == Family::kSm90) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+      __syncthreads();
+      start(step + kStages - 1);
+      Scores products = {}, dp = {};
+      x.AddScores(products, stages_[step % kStages].x);
+      if constexpr (kDp) y.AddScores(dp, stages_[step % kStages].y);
+      compute(step, products, dp);
+    }
+  }
+
+  struct CapSlope {
+    Accumulator<kOther>& ds;
+
+    ATTND_DEVICE void operator()(float tanh, int half, int i) const {
+      ds.at(half, i) *= fmaf(-tanh, tanh, 1);
+    }
+  };
+
+  ATTND_DEVICE static void AddProduct(Output& sums, const Scores& left,
+                                      const typename Math::KTile& right) {
+    typename Math::Weights weights[1];
+    Math::ToWeights(left[0], weights[0]);
+    Math::AddValues(sums, weights, right);
+  }
+
+  ATTND_DEVICE static int WarpRow() { return Uniform(threadIdx.x / kWarpSize) * kFragmentRows; }
+
+  ATTND_DEVICE void DescribeSides(const Plan& plan) {
+    const Segment& s = plan.segment;
+    rows_ = {Source::Queries(s, item_.sequence, item_.head),
+             Source::Rows(s, plan.dout, s.value_dim, item_.sequence, item_.head)};
+    keys_ = {Source::Keys(s, s.k, s.head_dim, item_.sequence, item_.kv_head),
+             Source::Keys(s, s.v, s.value_dim, item_.sequence, item_.kv_head)};
+  }
+
+  typename Math::QTile own_x_, own_y_;
+  Stage stages_[kStages];
+  alignas(16) float terms_[kStages][kStreamedTerms][kOther];
+  WorkItem item_;
+  KeyItem key_item_;
+  Side rows_, keys_;
+};
+
+}  // namespace attnd::gpu::backward

@@ -1,0 +1,35 @@
+// Computes P again, from a score and its row's terms.
+#pragma once
+
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/softmax.cuh"
+
+namespace attnd::gpu::backward {
+
+// Another device may have rounded a huge score otherwise, so it is held at 0. NaN passes.
+ATTND_DEVICE float Exponent(float score, float base) {
+  float exponent;
+  asm("min.NaN.f32 %0, %1, 0f00000000;" : "=f"(exponent) : "f"((score - base) * kLog2E));
+  return exponent;
+}
+
+ATTND_DEVICE float Weight(float score, float base, float factor) {
+  return Exp2(Exponent(score, base)) * factor;
+}
+
+// Calls visit(value, half, i, term) on each of a lane's values, where the fragment's columns are rows
+// of the scores. `terms` holds one for each of them, and is aligned to 8 bytes.
+template <int kRows, typename Visit>
+ATTND_DEVICE void ForEachWithTerm(Accumulator<kRows>& values, const float* terms, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < values.kPerRow; i += 2) {
+    const float2 pair = *reinterpret_cast<const float2*>(terms + LaneColumn() + values.Column(i));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      visit(values.at(half, i), half, i, pair.x);
+      visit(values.at(half, i + 1), half, i + 1, pair.y);
+    }
+  }
+}
+
+}  // namespace attnd::gpu::backward

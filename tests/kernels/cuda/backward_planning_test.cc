@@ -1,0 +1,119 @@
+// What the host decides for the GPU's backward kernels. None of it needs a GPU.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "kernels/cuda/backward/layout.h"
+#include "kernels/cuda/kernel_choice.h"
+#include "tests/support/backward_case.h"
+#include "tests/support/random.h"
+
+namespace attnd::gpu::backward {
+namespace {
+
+const Kernel kTinyFused = {.stage = Stage::kBackward,
+                           .family = Family::kSm90,
+                           .variant = Variant::kPlain,
+                           .tile_rows = 4,
+                           .tile_keys = 8};
+
+BackwardSegment BackwardSegmentOf(const test::Shape& shape, AttentionOptions options = {}) {
+  return BackwardProblem::Create(test::MakeBackwardSpec(test::MakeSpec(shape, std::move(options))))
+      ->Segments(PlaceholderBackwardBuffers())
+      .at(0);
+}
+
+// Calls check(segment, items) on seeded segments, with the items of two parts in the order of their
+// claims.
+template <typename Check>
+void ForRandomKeyItems(Check check) {
+  for (uint64_t seed = 0; seed < 500; ++seed) {
+    test::Random random(seed);
+    const int64_t kv_heads = random.Between(1, 3);
+    BackwardSegment segment = BackwardSegmentOf(
+        {DType::kBFloat16, random.Between(1, 3), random.Between(1, 40), random.Between(1, 40),
+         kv_heads * random.Between(1, 3), kv_heads},
+        {.causal = random.Between(0, 1) == 1,
+         .q_offset = {random.Between(-30, 60)},
+         .window_left = random.Between(-1, 19),
+         .sink_tokens = random.Between(0, 12)});
+    const int32_t kv_len = segment.forward.kv_len;
+    const auto cut = static_cast<int32_t>(random.Between(0, kv_len / 8) * 8);
+    std::vector<KeyItem> items;
+    for (const Range keys : {Range{0, cut}, Range{cut, kv_len}}) {
+      segment.keys = keys;
+      Plan plan;
+      LayOutSegment(Part(segment, kTinyFused), kTinyFused, 0,
+                    {.multiprocessors = static_cast<int>(random.Between(1, 9))}, plan);
+      for (int index = 0; index < plan.items.end; ++index) {
+        DescribeKeys(plan, index, kTinyFused.tile_rows, kTinyFused.tile_keys, items.emplace_back());
+      }
+    }
+    SCOPED_TRACE(seed);
+    check(segment.forward, items);
+  }
+}
+
+template <typename Visit>
+void ForEachVisit(const KeyItem& item, Visit visit) {
+  KeyItem::Visit at = item.First();
+  for (int step = 0; step < item.steps; ++step, at = item.After(at)) visit(at);
+}
+
+TEST(KeyItems, VisitEachVisiblePairOnceAndLeaveNoHiddenOneUnmasked) {
+  ForRandomKeyItems([](const Segment& segment, const std::vector<KeyItem>& items) {
+    int64_t keys = 0, pairs = 0;
+    for (const KeyItem& item : items) {
+      keys += item.keys().size();
+      const Range whole_tile = {item.keys().begin, item.keys().begin + 8};
+      ForEachVisit(item, [&](KeyItem::Visit at) {
+        for (int row = 4 * at.tile; row < 4 * at.tile + 4; ++row) {
+          for (int key = whole_tile.begin; key < whole_tile.end; ++key) {
+            const bool visible =
+                row < segment.q_len && key < segment.kv_len && item.band.Visible(row, key);
+            ASSERT_TRUE(visible || !item.UnmaskedTiles(whole_tile, 4).contains(at.tile));
+            pairs += visible ? 1 : 0;
+          }
+        }
+      });
+    }
+    EXPECT_EQ(keys, segment.batch * segment.kv_heads * segment.kv_len);
+    EXPECT_EQ(pairs, int64_t{segment.batch} * segment.heads *
+                         VisiblePairs(segment.scoring.band, {0, segment.q_len}, segment.kv_len));
+  });
+}
+
+// Or the kernel would wait for ever.
+TEST(KeyItems, TakeTheirTurnsInTheOrderOfTheirClaimsAndLeaveNoneOut) {
+  ForRandomKeyItems([](const Segment&, const std::vector<KeyItem>& items) {
+    std::map<std::tuple<int, int, int>, int> turns;
+    for (const KeyItem& item : items) {
+      if (item.unseen) continue;
+      ForEachVisit(item, [&](KeyItem::Visit at) {
+        int& turn = turns[{item.sequence, at.head, at.tile}];
+        ASSERT_EQ(item.TurnAt(at.tile, 4, 8), turn++);
+      });
+    }
+  });
+}
+
+TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRowsUpToDim128) {
+  const auto name = [](const test::Shape& shape, AttentionOptions options = {}) {
+    const Segment segment = BackwardSegmentOf(shape, std::move(options)).forward;
+    return ChooseKernel(KernelsFor(Family::kSm90), segment, Stage::kBackward).value()->name;
+  };
+  constexpr DType kType = DType::kBFloat16;
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 40}), "sm90_backward_bfloat16_d64");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 128}), "sm90_backward_bfloat16_d128");
+  EXPECT_EQ(name({kType, 1, 63, 1, 1, 1, 128}), "sm90_backward_bfloat16_d128_general");
+  EXPECT_EQ(name({kType, 1, 64, 0, 1, 1, 128}), "sm90_backward_bfloat16_d128_general");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.softcap = 1}), "sm90_backward_bfloat16_d64_general");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 129}), "sm90_backward_bfloat16_d256_general");
+  EXPECT_EQ(name({DType::kFloat32, 1, 64, 1, 1, 1, 128}), "sm80_backward_float32_d128_general");
+}
+
+}  // namespace
+}  // namespace attnd::gpu::backward
