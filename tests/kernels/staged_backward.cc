@@ -62,7 +62,34 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
   const int64_t mask = staged.Append(host.mask, bytes.mask);
   const int64_t slopes = staged.Append(host.alibi_slopes, bytes.alibi_slopes);
   const int64_t sinks = staged.Append(host.sinks, bytes.sinks);
-  for (const BackwardSegment& segment : problem.Segments(PlaceholderBackwardBuffers())) {
+  const auto segments_at = [&](std::byte* base) {
+    const auto floats = [&](int64_t offset) { return reinterpret_cast<float*>(base + offset); };
+    const PerGradient<Placed>& gradients = staged.gradients_;
+    std::vector<BackwardSegment> segments = problem.Segments(
+        {{base, base, base, base + bias, base + mask, floats(slopes), floats(sinks), base, floats(0)},
+         base, base, base, base, floats(gradients.dsinks.offset)});
+    for (BackwardSegment& s : segments) {
+      // Each view is still that of a dense tensor at `base`.
+      const auto move = [&](auto& view, const Placed& to, int64_t length) {
+        const int64_t row = (static_cast<const std::byte*>(view.data) - base) / to.row_bytes;
+        view = {base + to.RowOffset(row), length * to.strides.token_stride, to.strides.token_stride,
+                to.strides.head_stride};
+      };
+      Segment& forward = s.forward;
+      move(forward.q, q, forward.q_len);
+      move(forward.k, k, forward.kv_len);
+      move(forward.v, v, forward.kv_len);
+      move(forward.out, out, forward.q_len);
+      move(forward.lse, lse, forward.q_len);
+      move(s.dout, dout, forward.q_len);
+      move(s.dq, gradients.dq, forward.q_len);
+      move(s.dk, gradients.dk, forward.kv_len);
+      move(s.dv, gradients.dv, forward.kv_len);
+    }
+    return segments;
+  };
+  // The scratch depends on the tensors' alignment.
+  for (const BackwardSegment& segment : segments_at(static_cast<std::byte*>(PlaceholderBuffers().out))) {
     ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, backend.PlanBackward(segment));
     staged.scratch_.emplace_back(staged.Append(nullptr, plan.scratch_bytes), plan.scratch_bytes);
   }
@@ -70,34 +97,8 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
 
   ATTND_ASSIGN_OR_RETURN(staged.memory_, backend.Allocate(std::ssize(staged.image_)));
   std::byte* const base = staged.memory_.get();
-  const auto floats = [&](int64_t offset) { return reinterpret_cast<float*>(base + offset); };
-  const PerGradient<Placed>& gradients = staged.gradients_;
-  staged.segments_ = problem.Segments(
-      {{base, base, base, base + bias, base + mask, floats(slopes), floats(sinks), base, floats(0)},
-       base,
-       base,
-       base,
-       base,
-       floats(gradients.dsinks.offset)});
-  for (size_t i = 0; BackwardSegment & s : staged.segments_) {
-    // Each view is still that of a dense tensor at `base`.
-    const auto move = [&](auto& view, const Placed& to, int64_t length) {
-      const int64_t row = (static_cast<const std::byte*>(view.data) - base) / to.row_bytes;
-      view = {base + to.RowOffset(row), length * to.strides.token_stride, to.strides.token_stride,
-              to.strides.head_stride};
-    };
-    Segment& forward = s.forward;
-    move(forward.q, q, forward.q_len);
-    move(forward.k, k, forward.kv_len);
-    move(forward.v, v, forward.kv_len);
-    move(forward.out, out, forward.q_len);
-    move(forward.lse, lse, forward.q_len);
-    move(s.dout, dout, forward.q_len);
-    move(s.dq, gradients.dq, forward.q_len);
-    move(s.dk, gradients.dk, forward.kv_len);
-    move(s.dv, gradients.dv, forward.kv_len);
-    s.scratch = base + staged.scratch_[i++].first;
-  }
+  staged.segments_ = segments_at(base);
+  for (size_t i = 0; BackwardSegment & s : staged.segments_) s.scratch = base + staged.scratch_[i++].first;
   ATTND_RETURN_IF_ERROR(backend.Copy(base, staged.image_.data(), std::ssize(staged.image_)));
   return staged;
 }

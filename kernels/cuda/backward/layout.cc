@@ -19,19 +19,19 @@ int32_t RowBlocks(const Part& part, const Kernel& kernel) {
   if (kernel.stage == Stage::kBackward)
     return kernel.persistent() ? 0 : CeilDiv(q_len, kernel.tile_keys);
   if (kernel.stage == Stage::kPrepare) return segment.keys.begin == 0 ? CeilDiv(q_len, kBlockRows) : 0;
-  if (segment.keys.end < segment.forward.kv_len) return 0;
-  if (part.scratch.turn_rows > 0) return CeilDiv(q_len, kBlockRows);
-  return segment.dsinks != nullptr ? 1 : 0;
+  return segment.keys.end == segment.forward.kv_len && segment.dsinks != nullptr ? 1 : 0;
 }
 
 int32_t KeyTileCount(const Part& part, const Kernel& kernel) {
   return kernel.stage == Stage::kBackward ? CeilDiv(part.segment.keys.size(), kernel.tile_keys) : 0;
 }
 
-// A group has about two items for each multiprocessor. Its long items then start early enough, and
-// those of one head start far enough apart that their turns seldom wait. More would crowd the cache.
-int32_t GroupKvHeads(int32_t key_tiles, const GpuSize& gpu) {
-  return std::max(1, CeilDiv(2 * gpu.multiprocessors, std::max(1, key_tiles)));
+// The more heads run side by side, the fewer items of one start together and wait for their turns,
+// and the sooner long items start. The fewer, the more of their rows and sums stay in the L2 cache.
+int32_t GroupKvHeads(const Segment& segment, int32_t key_tiles, const GpuSize& gpu) {
+  const bool even = segment.scoring.band.upper >= segment.kv_len - 1;
+  const int32_t items = even ? gpu.multiprocessors : 2 * gpu.multiprocessors;
+  return CeilDiv(items, std::max(1, key_tiles));
 }
 
 }  // namespace
@@ -45,10 +45,10 @@ Part::Part(const BackwardSegment& of, const Kernel& main) : segment(of) {
   scratch = {.data = static_cast<float*>(of.scratch),
              .padded_rows = CeilDiv(forward.q_len, unit) * unit,
              .sum_columns = has_sums ? main.head_dim : 0,
-             .turn_rows = fused ? unit : 0};
-  const int32_t turns = fused ? scratch.padded_rows / unit : 0;
+             .fused = fused};
+  const int32_t counts = fused ? scratch.BlocksIn(scratch.padded_rows) : 0;
   scratch.head_floats = int64_t{scratch.padded_rows} * (scratch.sum_columns + kTerms) +
-                        int64_t{CeilDiv(turns, kLineFloats)} * kLineFloats;
+                        int64_t{CeilDiv(counts, kLineFloats)} * kLineFloats;
 }
 
 int64_t Part::ScratchBytes() const {
@@ -85,7 +85,7 @@ void LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, c
   gpu::LayOutSegment(forward, kernel, first_item, gpu, plan);
   plan.items.end = first_item + static_cast<int32_t>(CountItems(part, kernel));
   plan.row_blocks = RowBlocks(part, kernel);
-  // A token's heads lie side by side, so the stages that are bound by memory take them together.
+  // A token's heads lie side by side, so Prepare, which is bound by memory, takes them together.
   if (kernel.stage != Stage::kBackward) plan.group_heads = forward.heads;
   plan.dout = segment.dout;
   plan.dq = segment.dq;
@@ -97,7 +97,7 @@ void LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, c
   plan.deterministic = segment.deterministic;
   plan.key_tiles = KeyTileCount(part, kernel);
   plan.key_items = segment.sequences.size() * forward.kv_heads * plan.key_tiles;
-  plan.group_kv_heads = GroupKvHeads(plan.key_tiles, gpu);
+  plan.group_kv_heads = GroupKvHeads(forward, plan.key_tiles, gpu);
 }
 
 }  // namespace attnd::gpu::backward

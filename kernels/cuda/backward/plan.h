@@ -2,9 +2,10 @@
 //
 // The pass has three stages. *Prepare* finds each row's terms. The main stage has a *key item* for
 // each tile of keys of each KV head, which keeps dk and dv in registers and visits the rows that see
-// it. *Finish* writes what is summed over those items. There are two main kernels:
+// it. *Finish* sums the sinks' gradient, where there are sinks. There are two main kernels:
 //
-//   fused  Each key item also adds its share of dq to sums in the scratch: five matrix products.
+//   fused  Each key item also adds its share of dq to sums in the scratch, and the last to do so
+//          writes dq: five matrix products.
 //   sweep  dq has items of its own, as in the forward pass, which compute P again: seven products,
 //          but no item depends on another, and no warp on another's results.
 #pragma once
@@ -18,7 +19,7 @@
 
 namespace attnd::gpu::backward {
 
-// Of an item of Prepare or Finish. The fused kernel's sums lie in blocks of as many rows and columns.
+// Of an item of Prepare. The fused kernel's sums lie in blocks of as many rows and columns.
 inline constexpr int kBlockRows = 64;
 
 // A sweep has registers for both dk and dv up to this head dim. Past it, each has its own items.
@@ -36,12 +37,12 @@ inline constexpr int kTerms = 4;
 // As good as 0, and no other row has it.
 inline constexpr float kCoarseOffset = 0x1p-126f;
 
-// For each head of each sequence: the sums of dq, then each term of all rows, then the turns.
+// For each head of each sequence: the sums of dq, then each term of all rows, then the counts.
 struct Scratch {
   float* data = nullptr;
   int32_t padded_rows = 0;
   int32_t sum_columns = 0;  // 0 where there are no sums.
-  int32_t turn_rows = 0;    // The fused kernel's tile, each of which has a turn. Otherwise 0.
+  bool fused = false;
   int64_t head_floats = 0;
 
   ATTND_HOST_DEVICE Scratch OfSequence(int32_t sequence, int32_t heads) const {
@@ -59,10 +60,20 @@ struct Scratch {
     return Sums(head, padded_rows) + static_cast<int64_t>(term) * padded_rows;
   }
 
-  // How many key items have added to the tile's sums. 0 also says that those hold anything.
-  ATTND_HOST_DEVICE uint32_t* Turn(int32_t head, int32_t tile) const {
-    return reinterpret_cast<uint32_t*>(Terms(head, static_cast<Term>(kTerms))) + tile;
+  // For the fused kernel: how many key items have added to the n-th block of the head's sums. While
+  // it is 0, the block may hold anything.
+  ATTND_HOST_DEVICE uint32_t* Count(int32_t head, int32_t block) const {
+    return reinterpret_cast<uint32_t*>(Terms(head, static_cast<Term>(kTerms))) + block;
   }
+  ATTND_HOST_DEVICE int32_t BlocksIn(int32_t rows) const {
+    return rows / kBlockRows * (sum_columns / kBlockRows);
+  }
+};
+
+// An item's place among those, of all parts, that visit a tile of rows.
+struct Turn {
+  int32_t number;
+  bool last;
 };
 
 // Its `segment` has all rows, and the part's sequences. Key items come before a sweep's others.
@@ -100,6 +111,8 @@ struct KeyItem {
   int32_t q_len, kv_len;
   float scale, q_factor;  // As in WorkItem.
   OutputRows dk, dv;
+  OutputRows dq;    // All rows, under head 0.
+  int64_t dq_head_stride;
   Scratch scratch;  // The sequence's.
 
   ATTND_HOST_DEVICE Range keys() const { return dk.rows; }
@@ -120,10 +133,11 @@ struct KeyItem {
             Max(0, Min(end, q_len)) / tile_rows};
   }
 
-  // How many key items, of all parts, add to this tile of rows before this one does.
-  ATTND_HOST_DEVICE int32_t TurnAt(int32_t tile, int32_t tile_rows, int32_t tile_keys) const {
+  ATTND_HOST_DEVICE Turn TurnAt(int32_t tile, int32_t tile_rows, int32_t tile_keys) const {
     const Range rows = {tile * tile_rows, Min((tile + 1) * tile_rows, q_len)};
-    return VisitedTiles(band, rows, kv_len, tile_keys).CountBefore(keys().begin / tile_keys);
+    const KeyTiles visitors = VisitedTiles(band, rows, kv_len, tile_keys);
+    const int32_t number = visitors.CountBefore(keys().begin / tile_keys);
+    return {number, !unseen && number + 1 == visitors.count()};
   }
 };
 
@@ -142,6 +156,8 @@ ATTND_HOST_DEVICE void DescribeKeys(const Plan& plan, int32_t index, int32_t til
   item.kv_head = kv_head;
   item.dk = OutputRows::Of(plan.dk, segment.dtype, sequence, keys, kv_head, segment.head_dim);
   item.dv = OutputRows::Of(plan.dv, segment.dtype, sequence, keys, kv_head, segment.value_dim);
+  item.dq = OutputRows::Of(plan.dq, segment.dtype, sequence, segment.rows, 0, segment.head_dim);
+  item.dq_head_stride = plan.dq.head_stride;
   item.scratch = plan.scratch.OfSequence(sequence, segment.heads);
   const int32_t ratio = segment.heads / segment.kv_heads;
   item.heads = {kv_head * ratio, (kv_head + 1) * ratio};

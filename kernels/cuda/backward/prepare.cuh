@@ -25,13 +25,14 @@ class Prepare {
     if (threadIdx.x == 0) {
       DescribeItem(plan, blockIdx.x, kBlockRows, kKeys, item_);
       scratch_ = plan.scratch.OfSequence(item_.sequence, plan.segment.heads);
-      if (const int rows = scratch_.turn_rows; rows > 0)
-        *scratch_.Turn(item_.head, item_.rows.begin / rows) = 0;
     }
     __syncthreads();
-    const bool coarse = TakeLse();
+    const int row = threadIdx.x;
+    const float lse = row < item_.rows.size() ? item_.lse[row * item_.lse_stride] : -INFINITY;
     SumDeltas(plan);
-    if (__syncthreads_or(coarse)) RepeatSoftmax();
+    StoreTerms(row, lse);
+    if (scratch_.fused) ClearSums(plan);
+    if (__syncthreads_or(IsCoarse(lse))) RepeatSoftmax();
   }
 
  private:
@@ -48,19 +49,32 @@ class Prepare {
     return scratch_.Terms(item_.head, term)[item_.rows.begin + row];
   }
 
-  // The last block also fills the scratch's padding.
-  ATTND_DEVICE bool TakeLse() const {
+  // The last block also takes the scratch's padding.
+  ATTND_DEVICE int PaddedRowsEnd() const {
+    return item_.rows.end == item_.plan->segment.q_len ? scratch_.padded_rows : item_.rows.end;
+  }
+
+  ATTND_DEVICE void StoreTerms(int row, float lse) const {
     static_assert(kThreads >= 2 * kBlockRows);
-    const int row = threadIdx.x;
-    const bool real = row < item_.rows.size();
-    const bool last = item_.rows.end == item_.plan->segment.q_len;
-    if (!real && !(last && item_.rows.begin + row < scratch_.padded_rows)) return false;
-    const float lse = real ? item_.lse[row * item_.lse_stride] : -INFINITY;
+    if (item_.rows.begin + row >= PaddedRowsEnd()) return;
     TermOf(Term::kBase, row) = OrZero(lse);
     TermOf(Term::kFactor, row) = 1;
     TermOf(Term::kOffset, row) = IsCoarse(lse) ? kCoarseOffset : -OrZero(lse) * kLog2E;
-    if (!real) TermOf(Term::kDelta, row) = 0;
-    return IsCoarse(lse);
+    if (row >= item_.rows.size()) TermOf(Term::kDelta, row) = 0;
+  }
+
+  // And writes dq where no key item may come to do so.
+  ATTND_DEVICE void ClearSums(const Plan& plan) const {
+    const int block = scratch_.BlocksIn(item_.rows.begin) + threadIdx.x;
+    if (block < scratch_.BlocksIn(PaddedRowsEnd())) *scratch_.Count(item_.head, block) = 0;
+    if (VisitedTiles(item_.band, item_.rows, item_.kv_len, kKeys).count() > 0) return;
+    constexpr int kChunk = 16 / sizeof(T);
+    const int chunks = plan.segment.head_dim / kChunk;
+    for (int i = threadIdx.x; i < item_.rows.size() * chunks; i += kThreads) {
+      T* row = static_cast<T*>(plan.dq.data) +
+               plan.dq.Offset(item_.sequence, item_.rows.begin + i / chunks, item_.head);
+      reinterpret_cast<uint4*>(row)[i % chunks] = {};
+    }
   }
 
   // Eight lanes share a row.

@@ -15,12 +15,11 @@ ATTND_DEVICE void StoreSums(const Accumulator<kColumns>& sums, float* to) {
   }
 }
 
-// From device memory.
 template <int kColumns>
 ATTND_DEVICE void LoadSums(const float* from, Accumulator<kColumns>& sums) {
 #pragma unroll
   for (int i = 0; i < kColumns / 2; i += 4) {
-    const float4 four = __ldcs(reinterpret_cast<const float4*>(from + i * kWarpSize) + Lane());
+    const float4 four = reinterpret_cast<const float4*>(from + i * kWarpSize)[Lane()];
     sums.x[i] = four.x, sums.x[i + 1] = four.y, sums.x[i + 2] = four.z, sums.x[i + 3] = four.w;
   }
 }

@@ -89,14 +89,18 @@ TEST(KeyItems, VisitEachVisiblePairOnceAndLeaveNoHiddenOneUnmasked) {
 // Or the kernel would wait for ever.
 TEST(KeyItems, TakeTheirTurnsInTheOrderOfTheirClaimsAndLeaveNoneOut) {
   ForRandomKeyItems([](const Segment&, const std::vector<KeyItem>& items) {
-    std::map<std::tuple<int, int, int>, int> turns;
+    std::map<std::tuple<int, int, int>, Turn> latest;
     for (const KeyItem& item : items) {
       if (item.unseen) continue;
       ForEachVisit(item, [&](KeyItem::Visit at) {
-        int& turn = turns[{item.sequence, at.head, at.tile}];
-        ASSERT_EQ(item.TurnAt(at.tile, 4, 8), turn++);
+        const Turn turn = item.TurnAt(at.tile, 4, 8);
+        Turn& before = latest.try_emplace({item.sequence, at.head, at.tile}, Turn{-1}).first->second;
+        ASSERT_FALSE(before.last);
+        ASSERT_EQ(turn.number, before.number + 1);
+        before = turn;
       });
     }
+    for (const auto& [tile, turn] : latest) EXPECT_TRUE(turn.last);
   });
 }
 

@@ -18,17 +18,21 @@ struct FusedBlock {
   static constexpr int kRows = kConsumers * kBlockRows * kBlockRows / kDim;
   static constexpr int kThreads = (1 + kConsumers) * sm90::kWarpgroupSize;
   static constexpr int kStages = 2;
-  static constexpr int kSummers = 2;
 
   using KeyTile = SharedTile<T, kKeys, kDim>;
   using RowTile = SharedTile<T, kRows, kDim>;
-  struct alignas(16) Terms {
+
+  // What a consumer needs to know of a step. It has no registers to spare for working that out.
+  struct alignas(16) Step {
     float offset[kRows], delta[kRows];
+    KeyItem::Visit visit;
+    Turn turn;
+    bool masked[kConsumers];
   };
 
   // Item n + 2 is written once the consumers have reached item n, and by then the summers have
-  // reached item n - 3. So these slots need no barrier to say that one is free.
-  static constexpr int kItemSlots = 8;
+  // reached item n - 2. So these slots need no barrier to say that one is free.
+  static constexpr int kItemSlots = 5;
 
   ATTND_DEVICE void InitBarriers() {
     constexpr int kWarps = sm90::kWarpgroupSize / kWarpSize;
@@ -38,8 +42,9 @@ struct FusedBlock {
     dout_ring.Init(kConsumers * kWarps);
     ds_ready.Init(kConsumers * kWarps);
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      for (sm90::Barrier& barrier : dq_ready[consumer]) barrier.Init(kWarps);
+      dq_ready[consumer].Init(kWarps);
       dq_taken[consumer].Init(1);
+      sums_fetched[consumer].Init(1);
     }
     items.Init();
     cuda::ptx::fence_proxy_async();
@@ -54,15 +59,16 @@ struct FusedBlock {
   // Step n + 2 writes where step n did, after both consumers have arrived at ds_ready for n + 1.
   SharedTile<T, kKeys, kRows> ds[2];
   float dq[kConsumers][kBlockRows * kBlockRows];
-  Terms terms[kStages];  // Arrive with q.
+  Step steps[kStages];  // Arrive with q.
   sm90::ItemQueue<KeyItem, kItemSlots> items;
 
   sm90::Ring<2> k_ring;
   sm90::Ring<1> v_ring;
   sm90::Ring<kStages> q_ring, dout_ring;
   sm90::Barrier ds_ready;
-  sm90::Barrier dq_ready[kConsumers][kSummers];  // The summers take every other step.
-  sm90::Barrier dq_taken[kConsumers];
+  // Each step, a consumer is done with its `dq` buffer, and then its summer is.
+  sm90::Barrier dq_ready[kConsumers], dq_taken[kConsumers];
+  sm90::Barrier sums_fetched[kConsumers];  // For a last turn, the buffer holds the sums so far.
 };
 
 }  // namespace attnd::gpu::backward

@@ -28,12 +28,10 @@ class FusedConsumer {
     for (; const int steps = Uniform(block_.AwaitItem(item_)); ++item_) {
       const KeyItem& item = block_.items[item_];
       BeginItem(item);
-      KeyItem::Visit visit = item.First();
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, ++use_) {
-        Differentiate(item, visit, step + 1 == steps);
-        AddGradients(step > 0);
-        visit = item.After(visit);
+      for (int n = 0; n < steps; ++n, ++use_) {
+        Differentiate(item, n + 1 == steps);
+        AddGradients(item, n > 0);
       }
       block_.k_ring.Release(item_);
       const float scale = item.scale * item.q_factor;
@@ -45,10 +43,10 @@ class FusedConsumer {
  private:
   using T = typename Block::T;
   static constexpr int kRows = Block::kRows;
+  // Each consumer takes half of the rows of dq, or half of its columns.
+  static constexpr bool kByRows = kRows > kBlockRows;
 
   ATTND_DEVICE void BeginItem(const KeyItem& item) {
-    const int key = item.keys().begin + row_;
-    unmasked_ = item.UnmaskedTiles({key, key + kFragmentRows}, kRows);
     block_.k_ring.AwaitFull(item_);
     if (item.q_factor != 1) {
       k().ScaleRows(row_, item.q_factor);
@@ -59,7 +57,7 @@ class FusedConsumer {
   }
 
   // Leaves P^T and dS^T in registers, and dS^T in shared memory too.
-  ATTND_DEVICE void Differentiate(const KeyItem& item, KeyItem::Visit visit, bool last) {
+  ATTND_DEVICE void Differentiate(const KeyItem& item, bool last) {
     const int first_key = index_ * sm90::kWarpgroupRows;
     Accumulator<kRows> p, ds;
     block_.q_ring.AwaitFull(use_);
@@ -76,12 +74,12 @@ class FusedConsumer {
     const bool coarse = HasCoarseRow();
     sm90::AwaitProducts<1>();
     sm90::Pin(p);
-    Weigh(item, visit, coarse, p);
+    Weigh(item, coarse, p);
     sm90::Pin(p);
     sm90::AwaitProducts<0>();
     sm90::Pin(ds);
     if (last) block_.v_ring.Release(item_);
-    ForEachWithTerm(ds, block_.terms[stage()].delta, [&](float& value, int half, int i, float delta) {
+    ForEachWithTerm(ds, step().delta, [&](float& value, int half, int i, float delta) {
       value = p.at(half, i) * (value - delta);
     });
     ds_.Round(ds);
@@ -95,24 +93,24 @@ class FusedConsumer {
     bool coarse = false;
 #pragma unroll
     for (int row = 0; row < kRows; row += kWarpSize)
-      coarse |= block_.terms[stage()].offset[row + Lane()] == kCoarseOffset;
+      coarse |= step().offset[row + Lane()] == kCoarseOffset;
     return __any_sync(kAllLanes, coarse);
   }
 
   // Turns the products into P.
-  ATTND_DEVICE void Weigh(const KeyItem& item, KeyItem::Visit visit, bool coarse,
-                          Accumulator<kRows>& p) const {
-    const int row = visit.tile * kRows;
-    if (!unmasked_.contains(visit.tile)) {
+  ATTND_DEVICE void Weigh(const KeyItem& item, bool coarse, Accumulator<kRows>& p) const {
+    const KeyItem::Visit& visit = step().visit;
+    if (step().masked[index_]) {
       const int key = item.keys().begin + row_;
-      Visibility<kRows>(item.band, item.q_len, item.kv_len, {key + LaneRow(0), key + LaneRow(1)}, row)
+      Visibility<kRows>(item.band, item.q_len, item.kv_len, {key + LaneRow(0), key + LaneRow(1)}, visit.tile * kRows)
           .Apply(p);
     }
-    const float* const offsets = block_.terms[stage()].offset;
+    const float* const offsets = step().offset;
     const float scale = item.scale;
     if (coarse) {  // Leaves what the offset turns into the exponent.
-      const float* bases = item.scratch.Terms(visit.head, Term::kBase) + row + LaneColumn();
-      const float* factors = item.scratch.Terms(visit.head, Term::kFactor) + row + LaneColumn();
+      const int row = visit.tile * kRows + LaneColumn();
+      const float* bases = item.scratch.Terms(visit.head, Term::kBase) + row;
+      const float* factors = item.scratch.Terms(visit.head, Term::kFactor) + row;
       ForEachWithTerm(p, offsets, [&](float& score, int, int i, float offset) {
         // The product is not to be fused with the subtraction, which has to cancel exactly.
         score = Exponent(__fmul_rn(score, scale), bases[p.Column(i)]) +
@@ -126,7 +124,7 @@ class FusedConsumer {
   }
 
   // An item's first step overwrites dk and dv.
-  ATTND_DEVICE void AddGradients(bool accumulate) {
+  ATTND_DEVICE void AddGradients(const KeyItem& item, bool accumulate) {
     Accumulator<kBlockRows> dq;
     PinOperands();
     turns_.Await();
@@ -134,14 +132,15 @@ class FusedConsumer {
     sm90::Multiply(dk_, ds_, block_.q[stage()], accumulate);
     sm90::Multiply(dv_, p_, block_.dout[stage()], accumulate);
     sm90::CommitProducts();
-    // dq sums over the keys of both consumers. Each takes half of its rows, or of its columns.
-    constexpr bool kByRows = kRows > kBlockRows;
+    // dq sums over the keys of both consumers.
     block_.ds_ready.Await(use_);
     sm90::BeginProducts();
     sm90::MultiplySlabs(dq, block_.ds[use_ % 2], kByRows ? index_ : 0, k(), kByRows ? 0 : index_);
     sm90::CommitProducts();
     turns_.Pass();
 
+    const KeyItem::Visit visit = step().visit;
+    const Turn turn = step().turn;
     sm90::AwaitProducts<1>();
     PinOperands();
     block_.q_ring.Release(use_);
@@ -149,9 +148,31 @@ class FusedConsumer {
     block_.dq_taken[index_].Await(use_ - 1);
     sm90::AwaitProducts<0>();
     sm90::Pin(dq);
-    StoreSums(dq, &block_.dq[0][0] + row_ * kBlockRows);
+    if (Uniform(turn.last)) {
+      if (Uniform(turn.number) > 0) AddFetchedSums(dq);
+      StoreDq(item, visit, dq);
+    } else {
+      StoreSums(dq, own_sums());
+    }
     FenceStores();
-    block_.dq_ready[index_][use_ % Block::kSummers].ArriveAsWarp();
+    block_.dq_ready[index_].ArriveAsWarp();
+  }
+
+  ATTND_DEVICE void AddFetchedSums(Accumulator<kBlockRows>& dq) {
+    block_.sums_fetched[index_].Await(fetches_++);
+    Accumulator<kBlockRows> sums;
+    LoadSums(own_sums(), sums);
+    dq.ForEach([&](float& value, int half, int i) { value += sums.at(half, i); });
+  }
+
+  ATTND_DEVICE void StoreDq(const KeyItem& item, KeyItem::Visit visit,
+                            const Accumulator<kBlockRows>& dq) const {
+    const int column = kByRows ? 0 : index_ * kBlockRows;
+    OutputRows to = item.dq;
+    to.out = static_cast<T*>(to.out) + visit.head * item.dq_head_stride + column;
+    to.columns -= column;
+    const int row = visit.tile * kRows + (kByRows ? row_ : row_ % kBlockRows);
+    StoreOutput<T>(to, row, dq, {{item.scale, item.scale}});  // k brought q_factor along.
   }
 
   ATTND_DEVICE void PinOperands() {
@@ -169,6 +190,8 @@ class FusedConsumer {
 
   ATTND_DEVICE typename Block::KeyTile& k() const { return block_.k[item_ % 2]; }
   ATTND_DEVICE int stage() const { return use_ % Block::kStages; }
+  ATTND_DEVICE const typename Block::Step& step() const { return block_.steps[stage()]; }
+  ATTND_DEVICE float* own_sums() const { return &block_.dq[0][0] + row_ * kBlockRows; }
 
   Block& block_;
   const int index_;
@@ -176,7 +199,7 @@ class FusedConsumer {
   const int row_;      // This warp's first key within an item.
   uint32_t item_ = 0;  // Counts the block's items.
   uint32_t use_ = 0;   // Counts the block's steps, over all items.
-  Range unmasked_;
+  uint32_t fetches_ = 0;
 
   Operand<T, kRows> p_, ds_;
   Accumulator<Block::kDim> dk_, dv_;

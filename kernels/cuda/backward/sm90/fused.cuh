@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constan
     } else if (warp == 1) {
       LoadRows(launch, block);
     } else {
-      SumSteps(block, warp - 2);
+      Summer<Block>(block, warp - 2).Run();
     }
   }
 }

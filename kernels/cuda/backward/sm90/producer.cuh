@@ -49,16 +49,27 @@ ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
       sm90::AcquireTensorMap(item.plan->dout_map);
     }
     acquired = item.plan;
+    const auto unmasked_for = [&](int consumer) {
+      const int key = item.keys().begin + consumer * sm90::kWarpgroupRows;
+      return item.UnmaskedTiles({key, key + sm90::kWarpgroupRows}, Block::kRows);
+    };
+    const Range unmasked[] = {unmasked_for(0), unmasked_for(1)};
     KeyItem::Visit visit = item.First();
 #pragma unroll 1
     for (int left = steps; left > 0; --left, ++use, visit = item.After(visit)) {
       if (left == Min(steps, kNoticeSteps)) block.items.Demand();
       const int row = visit.tile * Block::kRows, stage = use % Block::kStages;
+      const Turn turn = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
       sm90::Barrier& barrier = block.q_ring.AwaitEmpty(use);
-      barrier.ArriveExpecting<typename Block::RowTile, typename Block::Terms>();
+      auto& step = block.steps[stage];
+      step.visit = visit;
+      step.turn = turn;
+#pragma unroll
+      for (int c = 0; c < Block::kConsumers; ++c) step.masked[c] = !unmasked[c].contains(visit.tile);
+      barrier.ArriveExpecting<typename Block::RowTile, decltype(step.offset), decltype(step.delta)>();
       barrier.Load(block.q[stage], 0, item.plan->q_map, row, visit.head, item.sequence);
-      barrier.Load(block.terms[stage].offset, item.scratch.Terms(visit.head, Term::kOffset) + row);
-      barrier.Load(block.terms[stage].delta, item.scratch.Terms(visit.head, Term::kDelta) + row);
+      barrier.Load(step.offset, item.scratch.Terms(visit.head, Term::kOffset) + row);
+      barrier.Load(step.delta, item.scratch.Terms(visit.head, Term::kDelta) + row);
       block.dout_ring.AwaitEmpty(use).ArriveAndLoad(block.dout[stage], item.plan->dout_map, row,
                                                     visit.head, item.sequence);
     }

@@ -1,8 +1,8 @@
-// The threads of the fused kernel that add each step's dq to the sums in the scratch, by TMA.
+// A thread of the fused kernel that adds one consumer's dq to the sums in the scratch, by TMA.
 //
-// The items that visit a tile of rows take turns in the order of their keys, which makes the sum
-// deterministic. The first stores instead of adding, so the sums are never cleared. Without
-// `deterministic`, the others wait for that one alone.
+// The items that visit a block of sums take turns in the order of their keys, which makes the sum
+// deterministic. The first stores instead of adding, so the sums are never cleared. The last fetches
+// them instead, and its consumer writes dq. Without `deterministic`, those between take any order.
 #pragma once
 
 #include <cstdint>
@@ -14,53 +14,66 @@
 namespace attnd::gpu::backward {
 
 template <typename Block>
-ATTND_DEVICE void SumStep(Block& block, const KeyItem& item, KeyItem::Visit visit, uint32_t use) {
-  namespace ptx = cuda::ptx;
-  const uint32_t turn = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
-  const cuda::atomic_ref<uint32_t, cuda::thread_scope_device> turns(
-      *item.scratch.Turn(visit.head, visit.tile));
-  if (!item.unseen && turn > 0) {
-    const uint32_t wanted = item.deterministic ? turn : 1;
-    while (turns.load(cuda::memory_order_acquire) < wanted) {
+class Summer {
+ public:
+  ATTND_DEVICE Summer(Block& block, int consumer) : block_(block), consumer_(consumer) {}
+
+  ATTND_DEVICE void Run() {
+    for (uint32_t n = 0; int steps = block_.AwaitItem(n); ++n) {
+      const KeyItem& item = block_.items[n];
+#pragma unroll 1
+      for (KeyItem::Visit visit = item.First(); steps > 0; --steps, visit = item.After(visit))
+        Step(item, visit);
     }
-    ptx::fence_proxy_async(ptx::space_global);
   }
 
-  float* to = item.scratch.Sums(visit.head, visit.tile * Block::kRows);
-#pragma unroll
-  for (int consumer = 0; consumer < Block::kConsumers; ++consumer, to += kBlockRows * kBlockRows) {
-    const auto& from = block.dq[consumer];
-    block.dq_ready[consumer][use % Block::kSummers].Await(use / Block::kSummers);
-    if (item.unseen) {
-    } else if (turn == 0) {
-      ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, to, from, sizeof(from));
-    } else {
-      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-                   "r"(SharedAddress(from)), "n"(sizeof(from))
+ private:
+  using Count = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
+
+  ATTND_DEVICE void Step(const KeyItem& item, KeyItem::Visit visit) {
+    namespace ptx = cuda::ptx;
+    auto& buffer = block_.dq[consumer_];
+    const int index = visit.tile * Block::kConsumers + consumer_;
+    float* const sums = item.scratch.Sums(visit.head, 0) + int64_t{index} * kBlockRows * kBlockRows;
+    const Count count(*item.scratch.Count(visit.head, index));
+    const auto [turn, last] = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
+    const bool adds = !last && !item.unseen;
+    if (turn > 0 && !item.unseen) {
+      AwaitCount(count, item.deterministic || last ? turn : 1);
+      if (last) {
+        block_.sums_fetched[consumer_].template ArriveExpecting<decltype(buffer)>();
+        block_.sums_fetched[consumer_].Load(buffer, sums);
+      }
+    }
+
+    block_.dq_ready[consumer_].Await(use_++);
+    if (adds && turn == 0) {
+      ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, sums, buffer, sizeof(buffer));
+    } else if (adds) {
+      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums),
+                   "r"(SharedAddress(buffer)), "n"(sizeof(buffer))
                    : "memory");
     }
     ptx::cp_async_bulk_commit_group();
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
-    block.dq_taken[consumer].Arrive();
+    block_.dq_taken[consumer_].Arrive();
+    if (!adds) return;
+    ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
+    Raise(count);
   }
 
-  if (item.unseen || (turn > 0 && !item.deterministic)) return;
-  ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
-  ptx::fence_proxy_async(ptx::space_global);
-  turns.store(turn + 1, cuda::memory_order_release);
-}
-
-// A step's round trips to the L2 cache can outlast it, so the summers take every other step.
-template <typename Block>
-ATTND_DEVICE void SumSteps(Block& block, int summer) {
-  uint32_t use = 0;
-  for (uint32_t n = 0; int steps = block.AwaitItem(n); ++n) {
-    const KeyItem& item = block.items[n];
-#pragma unroll 1
-    for (KeyItem::Visit visit = item.First(); steps > 0; --steps, ++use, visit = item.After(visit)) {
-      if (use % Block::kSummers == summer) SumStep(block, item, visit, use);
+  ATTND_DEVICE static void AwaitCount(const Count& count, uint32_t least) {
+    while (count.load(cuda::memory_order_relaxed) < least) {
     }
   }
-}
+
+  ATTND_DEVICE static void Raise(const Count& count) {
+    count.fetch_add(1, cuda::memory_order_relaxed);
+  }
+
+  Block& block_;
+  const int consumer_;
+  uint32_t use_ = 0;
+};
 
 }  // namespace attnd::gpu::backward
