@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <string_view>
 
@@ -97,6 +98,25 @@ TEST_P(BackwardConformance, LongSequencesAreAccurateAndRepeatableAndMayGiveUpThe
       ExpectSame(c, first, RunInSlices(backend(), c, d));
       c.deterministic = false;
       ExpectRight(c, RunInSlices(backend(), c, d));
+    }
+  }
+}
+
+// A sum that is read too early shows in only some blocks, so this compares all of many.
+TEST_P(BackwardConformance, BlocksThatStartTogetherLoseNoShareOfDq) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "too large for the CPU";
+  for (const int64_t d : {64, 128}) {
+    BackwardCase c =
+        Prepare(RandomCase({DType::kBFloat16, 2, 1024, 1024, 16, 16, d}, {.causal = true}));
+    const Gradients first = Differentiate(c);
+    const std::vector<float> ordered = ToFloats(DType::kBFloat16, first.dq);
+    for (int run = 0; run < 4; ++run) {
+      c.deterministic = run % 2 == 0;
+      const Gradients again = Differentiate(c);
+      if (c.deterministic) ExpectSame(c, first, again);
+      const std::vector<float> dq = ToFloats(DType::kBFloat16, again.dq);
+      const auto near = [](float a, float b) { return std::abs(a - b) <= 0x1p-7f * std::abs(a) + 0x1p-20f; };
+      ASSERT_TRUE(std::ranges::equal(ordered, dq, near)) << "d " << d << ", run " << run;
     }
   }
 }

@@ -30,7 +30,7 @@ int32_t KeyTileCount(const Part& part, const Kernel& kernel) {
 // and the sooner long items start. The fewer, the more of their rows and sums stay in the L2 cache.
 int32_t GroupKvHeads(const Segment& segment, int32_t key_tiles, const GpuSize& gpu) {
   const bool even = segment.scoring.band.upper >= segment.kv_len - 1;
-  const int32_t items = even ? gpu.multiprocessors : 2 * gpu.multiprocessors;
+  const int32_t items = gpu.multiprocessors * (even ? 1 : 3) / 2;
   return CeilDiv(items, std::max(1, key_tiles));
 }
 

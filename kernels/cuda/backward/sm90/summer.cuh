@@ -25,6 +25,7 @@ class Summer {
       for (KeyItem::Visit visit = item.First(); steps > 0; --steps, visit = item.After(visit))
         Step(item, visit);
     }
+    PassAndAwait(nullptr, 0);
   }
 
  private:
@@ -35,15 +36,15 @@ class Summer {
     auto& buffer = block_.dq[consumer_];
     const int index = visit.tile * Block::kConsumers + consumer_;
     float* const sums = item.scratch.Sums(visit.head, 0) + int64_t{index} * kBlockRows * kBlockRows;
-    const Count count(*item.scratch.Count(visit.head, index));
+    uint32_t* const count = item.scratch.Count(visit.head, index);
     const auto [turn, last] = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
     const bool adds = !last && !item.unseen;
-    if (turn > 0 && !item.unseen) {
-      AwaitCount(count, item.deterministic || last ? turn : 1);
-      if (last) {
-        block_.sums_fetched[consumer_].template ArriveExpecting<decltype(buffer)>();
-        block_.sums_fetched[consumer_].Load(buffer, sums);
-      }
+    const uint32_t wanted = item.unseen ? 0 : item.deterministic || last ? turn : Min(turn, 1);
+    PassAndAwait(count, wanted);
+    if (last && turn > 0) {
+      ptx::fence_proxy_async(ptx::space_global);
+      block_.sums_fetched[consumer_].template ArriveExpecting<decltype(buffer)>();
+      block_.sums_fetched[consumer_].Load(buffer, sums);
     }
 
     block_.dq_ready[consumer_].Await(use_++);
@@ -57,23 +58,27 @@ class Summer {
     ptx::cp_async_bulk_commit_group();
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     block_.dq_taken[consumer_].Arrive();
-    if (!adds) return;
-    ptx::cp_async_bulk_wait_group(ptx::n32_t<0>{});
-    Raise(count);
+    if (adds) to_pass_ = count;
   }
 
-  ATTND_DEVICE static void AwaitCount(const Count& count, uint32_t least) {
-    while (count.load(cuda::memory_order_relaxed) < least) {
+  // Passes the previous step's turn on, and waits for this one's. Each takes round trips to the L2
+  // cache, which in a row would outlast a step. So they overlap, and one fence serves both.
+  ATTND_DEVICE void PassAndAwait(uint32_t* count, uint32_t wanted) {
+    const auto load = [&](cuda::memory_order order) { return Count(*count).load(order); };
+    const uint32_t seen = wanted > 0 ? load(cuda::memory_order_relaxed) : 0;
+    cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+    cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_device);
+    if (to_pass_ != nullptr) Count(*to_pass_).fetch_add(1, cuda::memory_order_relaxed);
+    to_pass_ = nullptr;
+    if (seen >= wanted) return;
+    while (load(cuda::memory_order_acquire) < wanted) {
     }
-  }
-
-  ATTND_DEVICE static void Raise(const Count& count) {
-    count.fetch_add(1, cuda::memory_order_relaxed);
   }
 
   Block& block_;
   const int consumer_;
   uint32_t use_ = 0;
+  uint32_t* to_pass_ = nullptr;  // The count of the sums that the previous step added to.
 };
 
 }  // namespace attnd::gpu::backward
