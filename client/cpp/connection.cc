@@ -1,9 +1,11 @@
 #include "client/cpp/connection.h"
 
+#include <atomic>
 #include <climits>
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
+#include "attnd/kernels/cpu.h"
 #include "attnd/kernels/status_macros.h"
 #include "client/cpp/address.h"
 #include "client/cpp/shipment.h"
@@ -50,8 +52,24 @@ Outcome WithContext(const Link& link, const Deadline& deadline,
   return outcome;
 }
 
+// A core that sleeps for a millisecond wakes late and cold, which can double a call through regions.
+// So one thread of the process asks for a moment first, as CUDA does for a stream.
+bool SpinForEvent(grpc::CompletionQueue& queue, void** tag, bool* ok) {
+  constexpr absl::Duration kSpinTime = absl::Milliseconds(5);
+  constexpr int kLeastCpus = 4;
+  static const bool affordable = AvailableCpus() >= kLeastCpus;
+  static std::atomic<bool> spinning = false;
+  if (!affordable || spinning.exchange(true)) return false;
+  bool got = false;
+  for (const absl::Time end = absl::Now() + kSpinTime; !got && absl::Now() < end;) {
+    got = queue.AsyncNext(tag, ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) == queue.GOT_EVENT;
+  }
+  spinning = false;
+  return got;
+}
+
 absl::Status CallAttend(const Link& link, grpc::ClientContext& context,
-                        const grpc::ByteBuffer& message, grpc::ByteBuffer& response) {
+                        const grpc::ByteBuffer& message, bool spin, grpc::ByteBuffer& response) {
   grpc::CompletionQueue queue;
   const auto call =
       grpc::GenericStub(link.channel())
@@ -61,7 +79,7 @@ absl::Status CallAttend(const Link& link, grpc::ClientContext& context,
   call->Finish(&response, &status, &status);
   void* tag = nullptr;
   bool ok = false;
-  queue.Next(&tag, &ok);
+  if (!spin || !SpinForEvent(queue, &tag, &ok)) queue.Next(&tag, &ok);
   return FromGrpc(status);
 }
 
@@ -229,7 +247,8 @@ absl::StatusOr<Reply> Connection::Send(const Outgoing& request, CallOptions opti
 
 Outcome Connection::SendUnary(const Link& link, const Outgoing& request, const CallOptions& options,
                               const Deadline& deadline, Reply& reply) const {
-  Shipment shipment(request, options, RegionsFor(options.transport), buffers());
+  RegionAccess* const regions = RegionsFor(options.transport);
+  Shipment shipment(request, options, regions, buffers());
   Loan loan(options, buffers());
   OutgoingPayloads payloads;
   v1::AttendRequest message;
@@ -237,7 +256,7 @@ Outcome Connection::SendUnary(const Link& link, const Outgoing& request, const C
   if (!outcome.status.ok()) return outcome;
   grpc::ByteBuffer bytes;
   outcome = WithContext(link, deadline, [&](const Link&, grpc::ClientContext& context) {
-    return Outcome{CallAttend(link, context, payloads.Join(message), bytes)};
+    return Outcome{CallAttend(link, context, payloads.Join(message), regions != nullptr, bytes)};
   });
   if (IsServersRefusal(outcome)) return {shipment.Refused(outcome.status), outcome.pushback};
   if (!outcome.status.ok()) {

@@ -45,7 +45,7 @@ void Call::Poll(QueueWaiter& queue) {
     std::unique_ptr<Event> event(static_cast<Event*>(tag));
     event->ok = ok;
     const std::shared_ptr<Call> call = std::move(event->call);
-    queue.Note(call->is_lockstep() ? call.get() : nullptr);
+    queue.Note(call->series());
     call->Handle(std::move(event));
   }
 }

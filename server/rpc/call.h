@@ -50,6 +50,7 @@ struct CallEnvironment {
   AsyncServices service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::unique_ptr<QueueWaiter> waiter;
+  std::atomic<int> unanswered_calls = 0;  // Of those with one message and one reply.
   CallRegistry registry;
   std::atomic<uint64_t> next_request_id;
 };
@@ -81,8 +82,8 @@ class Call : public std::enable_shared_from_this<Call> {
   // Does whatever has become possible. Follows Start() and every later event, until FinishTag().
   virtual void Advance() = 0;
 
-  // Whether the call only ever does one thing at a time, in round trips; see QueueWaiter::Note().
-  virtual bool is_lockstep() const { return false; }
+  // The series of round trips that the call belongs to, if any; see QueueWaiter::Note().
+  virtual const void* series() const { return nullptr; }
   // Whether a stateless request that arrives on this call now is refused because of a drain.
   virtual bool takes_only_steps() const { return phase_at_start_ != ServingPhase::kServing; }
   bool draining() const { return environment_.registry.phase() != ServingPhase::kServing; }

@@ -4,7 +4,14 @@
 
 namespace attnd {
 
+// Unary calls that never overlap are as good as one stream.
+const void* ExchangeCall::series() const {
+  if (repeats()) return this;
+  return environment_.unanswered_calls <= 1 ? &environment_ : nullptr;
+}
+
 void ExchangeCall::Start() {
+  if (!repeats()) ++environment_.unanswered_calls;
   if (!Interruption().ok()) return;
   Read();
   if (repeats()) return WatchForStall();
@@ -86,6 +93,7 @@ void ExchangeCall::Send(const grpc::ByteBuffer& reply) {
 }
 
 void ExchangeCall::Finish(const Outcome& outcome) {
+  if (!repeats()) --environment_.unanswered_calls;
   phase_ = Phase::kSending;
   give_up_at_ = environment_.clock.Now() + environment_.limits.stall_timeout;
   void* const tag = FinishTag([this](bool sent) {

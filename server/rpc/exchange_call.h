@@ -33,7 +33,7 @@ class ExchangeCall : public Call {
 
   void Start() final;
   void Advance() final;
-  bool is_lockstep() const final { return repeats(); }
+  const void* series() const final;
   // A call that came before the drain is accepted work, but not a stream's later batches.
   bool takes_only_steps() const final { return repeats() ? draining() : Call::takes_only_steps(); }
 

@@ -16,7 +16,7 @@ namespace attnd {
 // sleeps like the others. An idle server does not spin.
 //
 // gRPC still wakes a thread that sleeps on the queue, to read the socket or to offer it an event.
-// So while a single stream of round trips is all the traffic, the other threads stay off the queue.
+// So while a single series of round trips is all the traffic, the other threads stay off the queue.
 //
 // Thread-safe.
 class QueueWaiter {
@@ -41,10 +41,10 @@ class QueueWaiter {
   // Keeps one thread asking for longer, where it spins at all: an event is due soon.
   void ExpectEvent() { expected_until_ = Clock::now() + kExpectationTime; }
 
-  // Before an event is handled. `stream` stands for its call if that only ever does one thing at a
-  // time, and is otherwise null.
-  void Note(const void* stream) {
-    if (stream != nullptr && last_stream_.exchange(stream) == stream) {
+  // Before an event is handled. `series` stands for the round trips that it is part of, if they do
+  // one thing at a time, and is otherwise null.
+  void Note(const void* series) {
+    if (series != nullptr && last_series_.exchange(series) == series) {
       if (!lone()) ++streak_;
     } else if (streak_ > 0 && streak_.exchange(0) >= kLoneEvents) {
       const std::lock_guard lock(mutex_);
@@ -86,7 +86,7 @@ class QueueWaiter {
   std::atomic<bool> spinning_ = false;
   std::atomic<Clock::time_point> expected_until_ = Clock::time_point();
 
-  std::atomic<const void*> last_stream_ = nullptr;
+  std::atomic<const void*> last_series_ = nullptr;
   std::atomic<int> streak_ = 0;  // Its events in a row.
   std::mutex mutex_;
   std::condition_variable needed_;

@@ -25,6 +25,8 @@ from attnd.v1.attention_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from attnd.v1.cache_pb2 import CreateCacheRequest
 
 _MAX_CONNECTIONS = 64
+_CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_DEFAULT_CONNECTIONS = 8 if _CPUS >= 16 else 4  # Each keeps a thread busy at either end.
 
 
 class BaseClient:
@@ -34,7 +36,7 @@ class BaseClient:
         self,
         address: str = "127.0.0.1:50051",
         *,
-        connections: int = 4,
+        connections: int = _DEFAULT_CONNECTIONS,
         shared_memory: bool = False,
         cuda_ipc: bool = False,
         max_retries: int = 8,
