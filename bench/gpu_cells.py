@@ -93,7 +93,9 @@ DECODE = [
     Cell(f"decode {batch} x {n}", (n,) * batch, False, 128, 128, heads=32, kv_heads=8, decode=True)
     for batch, n in ((1, 8192), (1, 131072), (16, 8192), (64, 4096), (256, 1024))
 ]
-BACKWARD_GRID = [dataclasses.replace(cell, name=f"back {cell.name}", backward=True) for cell in GRID]
+BACKWARD_GRID = [
+    dataclasses.replace(cell, name=f"back {cell.name}", backward=True) for cell in GRID
+]
 CELLS = [*GRID, *OTHER_DIMS, RAGGED, WINDOW, SOFTCAP, *DECODE, *BACKWARD_GRID]
 
 
@@ -135,7 +137,9 @@ def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...]], 
     def check(name: str, results: tuple[torch.Tensor, ...]) -> None:
         if not all(result.isfinite().all() for result in results):
             sys.exit(f"{name} on {cell.name}: the output is not finite")
-        pairs = [(results[0].flatten(0, -3)[tokens, head], exact) for tokens, head, exact in samples]
+        pairs = [
+            (results[0].flatten(0, -3)[tokens, head], exact) for tokens, head, exact in samples
+        ]
         pairs += [(results[n][-1, :, -1], exact) for n, exact in enumerate(gradients)]
         for got, exact in pairs:
             error = float((got - exact).norm() / exact.norm())

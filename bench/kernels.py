@@ -18,7 +18,18 @@ from pathlib import Path
 
 import torch
 
-from gpu_cells import BACKWARD_GRID, CELLS, DECODE, FULL_CAUSAL, GRID, OTHER_DIMS, RAGGED, WINDOW, Cell, checker
+from gpu_cells import (
+    BACKWARD_GRID,
+    CELLS,
+    DECODE,
+    FULL_CAUSAL,
+    GRID,
+    OTHER_DIMS,
+    RAGGED,
+    WINDOW,
+    Cell,
+    checker,
+)
 from gpu_peers import IMPLEMENTATIONS, Run
 
 REST_SECONDS = 0.2  # Lets the card cool, so that the order of the runs does not matter.

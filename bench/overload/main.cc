@@ -70,7 +70,8 @@ int64_t QueueBytes(const Options& options) {
 
 // The formula in docs/server.md, for one device and without ragged requests.
 int64_t MemoryBound(const Options& options, int64_t idle_bytes) {
-  return idle_bytes + kBufferBytes + 16 * kMessageBytes + kStreams * (64 << 10) +
+  constexpr int64_t kKeptHeapBytes = 192 * kMiB;
+  return idle_bytes + kBufferBytes + kKeptHeapBytes + 16 * kMessageBytes + kStreams * (64 << 10) +
          (options.on_gpu() ? 0 : QueueBytes(options));
 }
 

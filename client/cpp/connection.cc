@@ -52,8 +52,8 @@ Outcome WithContext(const Link& link, const Deadline& deadline,
   return outcome;
 }
 
-// A core that sleeps for a millisecond wakes late and cold, which can double a call through regions.
-// So one thread of the process asks for a moment first, as CUDA does for a stream.
+// A core that sleeps for a millisecond wakes late and cold, which can double a call through
+// regions. So one thread of the process asks for a moment first, as CUDA does for a stream.
 bool SpinForEvent(grpc::CompletionQueue& queue, void** tag, bool* ok) {
   constexpr absl::Duration kSpinTime = absl::Milliseconds(5);
   constexpr int kLeastCpus = 4;

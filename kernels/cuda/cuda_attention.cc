@@ -86,15 +86,18 @@ class CudaAttentionImpl final : public CudaAttention {
     Queue<backward::Part> queue;
     std::vector<const BackwardSegment*> checked;
     for (const BackwardSegment& segment : segments) {
-      if (segment.sequences.empty() || (segment.keys.empty() && segment.forward.kv_len > 0)) continue;
+      if (segment.sequences.empty() || (segment.keys.empty() && segment.forward.kv_len > 0))
+        continue;
       ATTND_ASSIGN_OR_RETURN(const Kernel* main, Choose(segment));
       ATTND_RETURN_IF_ERROR(CheckPart(segment, main->tile_keys));
       backward::Part part(segment, *main);
-      if (segment.scratch == nullptr && RepackBytes(segment) > 0) return NoScratch(RepackBytes(segment));
+      if (segment.scratch == nullptr && RepackBytes(segment) > 0)
+        return NoScratch(RepackBytes(segment));
       part.segment = Repack(segment, static_cast<std::byte*>(segment.scratch) + part.ScratchBytes(),
                             queue.before, queue.after);
       for (const Stage stage : {Stage::kPrepare, Stage::kBackward, Stage::kFinish}) {
-        ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment.forward, stage));
+        ATTND_ASSIGN_OR_RETURN(const Kernel* kernel,
+                               ChooseKernel(kernels_, segment.forward, stage));
         if (CountItems(part, *kernel) > 0) queue.launches[{stage, kernel}].push_back(part);
       }
       checked.push_back(&segment);

@@ -29,15 +29,25 @@ bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
 std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_", "decode_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
-  return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)], Name(dtype), "_d", head_dim,
+  return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)],
+                      Name(dtype), "_d", head_dim,
                       value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
                       variant == Variant::kGeneral && family != Family::kDecode ? "_general" : "");
 }
 
 std::vector<const Kernel*> KernelsFor(Family newest) {
-  static const auto& lists = *new std::vector<std::vector<Kernel>>{
-      DecodeKernels(),       Sm90BFloat16Kernels(), Sm90Float16Kernels(),
-      Sm80BFloat16Kernels(), Sm80Float16Kernels(),  Sm80Float32Kernels(), Sm90BFloat16BackwardKernels(), Sm90Float16BackwardKernels(), Sm80BFloat16BackwardKernels(), Sm80Float16BackwardKernels(), Sm80Float32BackwardKernels(), PrepareAndFinishKernels()};
+  static const auto& lists = *new std::vector<std::vector<Kernel>>{DecodeKernels(),
+                                                                   Sm90BFloat16Kernels(),
+                                                                   Sm90Float16Kernels(),
+                                                                   Sm80BFloat16Kernels(),
+                                                                   Sm80Float16Kernels(),
+                                                                   Sm80Float32Kernels(),
+                                                                   Sm90BFloat16BackwardKernels(),
+                                                                   Sm90Float16BackwardKernels(),
+                                                                   Sm80BFloat16BackwardKernels(),
+                                                                   Sm80Float16BackwardKernels(),
+                                                                   Sm80Float32BackwardKernels(),
+                                                                   PrepareAndFinishKernels()};
   std::vector<const Kernel*> kernels;
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {

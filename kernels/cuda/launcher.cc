@@ -12,9 +12,9 @@ namespace attnd::gpu {
 absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
     int device, cudaStream_t stream, const std::vector<const Kernel*>& kernels) {
   std::unique_ptr<Launcher> launcher(new Launcher(stream));
-  ATTND_RETURN_IF_ERROR(CudaStatus(
-      cudaDeviceGetAttribute(&launcher->gpu_.multiprocessors, cudaDevAttrMultiProcessorCount, device),
-      "counting multiprocessors"));
+  ATTND_RETURN_IF_ERROR(CudaStatus(cudaDeviceGetAttribute(&launcher->gpu_.multiprocessors,
+                                                          cudaDevAttrMultiProcessorCount, device),
+                                   "counting multiprocessors"));
   ATTND_RETURN_IF_ERROR(
       CudaStatus(cudaDeviceGetAttribute(&launcher->gpu_.l2_bytes, cudaDevAttrL2CacheSize, device),
                  "reading the L2 cache's size"));
@@ -67,9 +67,9 @@ absl::Status Launcher::LaunchAll(const Kernel& kernel, std::vector<Part> parts) 
 template <typename Plan, typename Part>
 absl::Status Launcher::LaunchOnce(const Kernel& kernel, std::span<const Part> parts) {
   LaunchOf<Plan> launch = {.device_segments = reinterpret_cast<Plan*>(device_plans_.get()),
-                       .claimed_items = reinterpret_cast<uint32_t*>(claimed_items_.get()),
-                       .id = ids_(),
-                       .segment_count = static_cast<int32_t>(parts.size())};
+                           .claimed_items = reinterpret_cast<uint32_t*>(claimed_items_.get()),
+                           .id = ids_(),
+                           .segment_count = static_cast<int32_t>(parts.size())};
   const auto check = [](cudaError_t error) { return CudaStatus(error, "sending a launch plan"); };
   Staging* staging = nullptr;
   if (launch.segments_on_device()) {
@@ -91,9 +91,8 @@ absl::Status Launcher::LaunchOnce(const Kernel& kernel, std::span<const Part> pa
   launch.brief = kv_bytes <= 2.0 * gpu_.l2_bytes;
   if (staging != nullptr) {
     // One buffer on the device is enough, since the stream runs this copy after the earlier kernel.
-    ATTND_RETURN_IF_ERROR(
-        check(cudaMemcpyAsync(device_plans_.get(), plans, parts.size() * sizeof(Plan),
-                              cudaMemcpyHostToDevice, stream_)));
+    ATTND_RETURN_IF_ERROR(check(cudaMemcpyAsync(
+        device_plans_.get(), plans, parts.size() * sizeof(Plan), cudaMemcpyHostToDevice, stream_)));
     ATTND_RETURN_IF_ERROR(check(cudaEventRecord(staging->copied.get(), stream_)));
   }
 

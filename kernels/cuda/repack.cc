@@ -67,8 +67,15 @@ class Places {
     if (Addressable(view, segment_.batch, shape)) return;
     const OutputView to = std::exchange(view, Take(shape));
     if (tokens.empty()) return;
-    after.push_back({AsInput(view), {}, to, segment_.dtype, segment_.sequences, tokens, shape.heads,
-                     shape.dim, shape.dim});
+    after.push_back({AsInput(view),
+                     {},
+                     to,
+                     segment_.dtype,
+                     segment_.sequences,
+                     tokens,
+                     shape.heads,
+                     shape.dim,
+                     shape.dim});
   }
 
   void AddCopiesTo(std::vector<RowCopy>& all_before, std::vector<RowCopy>& all_after) const {
@@ -116,7 +123,8 @@ Segment Place(const Segment& segment, int tile_keys, Places& places) {
   if (segment.page_table.pages == nullptr || segment.kv_len == 0) {
     places.PackIfNeeded(packed.k, places.k, visited);
     places.PackIfNeeded(packed.v, places.v, visited);
-  } else if (!pages_stay(segment.k, segment.head_dim) || !pages_stay(segment.v, segment.value_dim)) {
+  } else if (!pages_stay(segment.k, segment.head_dim) ||
+             !pages_stay(segment.v, segment.value_dim)) {
     // K and V share the table, so neither leaves its pages without the other.
     places.Pack(packed.k, places.k, visited, segment.page_table);
     places.Pack(packed.v, places.v, visited, segment.page_table);

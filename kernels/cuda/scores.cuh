@@ -48,7 +48,8 @@ class Visibility {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Range rows = VisitingRows(band, {keys[half], keys[half] + 1}, q_len);
-      bits_[half] = keys[half] < kv_len ? Before(rows.end - first) & ~Before(rows.begin - first) : 0;
+      bits_[half] =
+          keys[half] < kv_len ? Before(rows.end - first) & ~Before(rows.begin - first) : 0;
     }
   }
 
@@ -84,9 +85,9 @@ ATTND_DEVICE void ForEachElement(const ScoreView& view, const WorkItem& item,
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int own = queries[half].row, first = key + LaneColumn();
-    const Element* element =
-        static_cast<const Element*>(view.data) +
-        view.Offset(item.sequence, queries[half].head, kByKeys ? own : first, kByKeys ? first : own);
+    const Element* element = static_cast<const Element*>(view.data) +
+                             view.Offset(item.sequence, queries[half].head, kByKeys ? own : first,
+                                         kByKeys ? first : own);
 #pragma unroll
     for (int i = 0; i < scores.kPerRow; ++i) {
       visit(scores.at(half, i), visible(half, i) ? __ldg(element) : Element{0}, half, i);
@@ -128,7 +129,7 @@ ATTND_DEVICE void AddBiasAndMask(const WorkItem& item, const LaneQueries& querie
   if (const ScoreView& bias = scoring.bias; bias.data != nullptr) {
     if (bias.dtype == DType::kFloat32) {
       ForEachElement<float, kAxes>(bias, item, queries, key, visible, scores,
-                            [](float& score, float element, int, int) { score += element; });
+                                   [](float& score, float element, int, int) { score += element; });
     } else {
       const bool is_half = bias.dtype == DType::kFloat16;
       ForEachElement<uint16_t, kAxes>(
@@ -139,9 +140,9 @@ ATTND_DEVICE void AddBiasAndMask(const WorkItem& item, const LaneQueries& querie
   }
   if (scoring.mask.data != nullptr) {
     ForEachElement<uint8_t, kAxes>(scoring.mask, item, queries, key, visible, scores,
-                            [&](float&, uint8_t element, int half, int i) {
-                              if (element == 0) visible.Hide(half, i);
-                            });
+                                   [&](float&, uint8_t element, int half, int i) {
+                                     if (element == 0) visible.Hide(half, i);
+                                   });
   }
 }
 
@@ -180,7 +181,8 @@ ATTND_DEVICE void FinishScores(const WorkItem& item, int row, int step, bool mas
     return Query{Min(item.rows.begin + row + LaneRow(half), item.rows.end - 1), item.head,
                  item.alibi_slope};
   };
-  FinishScores<kVariant>(item, {query(0), query(1)}, item.tiles[step] * kKeys, masked, scores, capped);
+  FinishScores<kVariant>(item, {query(0), query(1)}, item.tiles[step] * kKeys, masked, scores,
+                         capped);
 }
 
 }  // namespace attnd::gpu

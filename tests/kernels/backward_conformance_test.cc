@@ -115,7 +115,9 @@ TEST_P(BackwardConformance, BlocksThatStartTogetherLoseNoShareOfDq) {
       const Gradients again = Differentiate(c);
       if (c.deterministic) ExpectSame(c, first, again);
       const std::vector<float> dq = ToFloats(DType::kBFloat16, again.dq);
-      const auto near = [](float a, float b) { return std::abs(a - b) <= 0x1p-7f * std::abs(a) + 0x1p-20f; };
+      const auto near = [](float a, float b) {
+        return std::abs(a - b) <= 0x1p-7f * std::abs(a) + 0x1p-20f;
+      };
       ASSERT_TRUE(std::ranges::equal(ordered, dq, near)) << "d " << d << ", run " << run;
     }
   }
@@ -128,8 +130,9 @@ TEST_P(BackwardConformance, ExtremeScoresOfManyRowsAreAccurate) {
       for (const float score : {-100.0f, -1e4f, 1e4f}) {
         Case c = RandomCase({dtype, 1, 150, 200, 1, 1, d}, {.scale = 0.125, .causal = d == 32});
         // In every third row, and so beside tame ones.
-        Edit(c.spec.q, c.q,
-             [](Place at, float x) { return at.column != 0 ? x : at.token % 3 == 0 ? 32 : 0; });
+        Edit(c.spec.q, c.q, [](Place at, float x) {
+          return at.column != 0 ? x : at.token % 3 == 0 ? 32 : 0;
+        });
         Edit(c.spec.k, c.k, [&](Place at, float x) { return at.column == 0 ? score / 4 : x; });
         if (TakeNext()) ExpectRight(c);
       }

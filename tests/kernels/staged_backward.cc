@@ -65,9 +65,14 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
   const auto segments_at = [&](std::byte* base) {
     const auto floats = [&](int64_t offset) { return reinterpret_cast<float*>(base + offset); };
     const PerGradient<Placed>& gradients = staged.gradients_;
-    std::vector<BackwardSegment> segments = problem.Segments(
-        {{base, base, base, base + bias, base + mask, floats(slopes), floats(sinks), base, floats(0)},
-         base, base, base, base, floats(gradients.dsinks.offset)});
+    std::vector<BackwardSegment> segments =
+        problem.Segments({{base, base, base, base + bias, base + mask, floats(slopes),
+                           floats(sinks), base, floats(0)},
+                          base,
+                          base,
+                          base,
+                          base,
+                          floats(gradients.dsinks.offset)});
     for (BackwardSegment& s : segments) {
       // Each view is still that of a dense tensor at `base`.
       const auto move = [&](auto& view, const Placed& to, int64_t length) {
@@ -89,7 +94,8 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
     return segments;
   };
   // The scratch depends on the tensors' alignment.
-  for (const BackwardSegment& segment : segments_at(static_cast<std::byte*>(PlaceholderBuffers().out))) {
+  for (const BackwardSegment& segment :
+       segments_at(static_cast<std::byte*>(PlaceholderBuffers().out))) {
     ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, backend.PlanBackward(segment));
     staged.scratch_.emplace_back(staged.Append(nullptr, plan.scratch_bytes), plan.scratch_bytes);
   }
@@ -98,7 +104,8 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
   ATTND_ASSIGN_OR_RETURN(staged.memory_, backend.Allocate(std::ssize(staged.image_)));
   std::byte* const base = staged.memory_.get();
   staged.segments_ = segments_at(base);
-  for (size_t i = 0; BackwardSegment & s : staged.segments_) s.scratch = base + staged.scratch_[i++].first;
+  for (size_t i = 0; BackwardSegment & s : staged.segments_)
+    s.scratch = base + staged.scratch_[i++].first;
   ATTND_RETURN_IF_ERROR(backend.Copy(base, staged.image_.data(), std::ssize(staged.image_)));
   return staged;
 }

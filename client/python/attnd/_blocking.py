@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 
+from attnd import _threads
 from attnd._deadline import NEVER, Deadline, lock_timed_out
 from attnd._errors import CallError, Error
 from attnd._runtime import ChannelOptions, Job, Metadata, T, outcome
@@ -185,7 +186,7 @@ class BlockingRuntime:
         futures: list[concurrent.futures.Future[T | Error]]
         futures = [concurrent.futures.Future() for _ in jobs[1:]]
         for job, future in zip(jobs[1:], futures, strict=True):
-            self.spawn(_fulfil(future, job))
+            _threads.start(functools.partial(run, _fulfil(future, job)))
         return [await outcome(jobs[0]), *(future.result() for future in futures)]
 
     async def compute(self, work: Callable[[], T]) -> T:

@@ -18,7 +18,8 @@ int32_t RowBlocks(const Part& part, const Kernel& kernel) {
   const int32_t q_len = segment.forward.q_len;
   if (kernel.stage == Stage::kBackward)
     return kernel.persistent() ? 0 : CeilDiv(q_len, kernel.tile_keys);
-  if (kernel.stage == Stage::kPrepare) return segment.keys.begin == 0 ? CeilDiv(q_len, kBlockRows) : 0;
+  if (kernel.stage == Stage::kPrepare)
+    return segment.keys.begin == 0 ? CeilDiv(q_len, kBlockRows) : 0;
   return segment.keys.end == segment.forward.kv_len && segment.dsinks != nullptr ? 1 : 0;
 }
 
@@ -52,7 +53,8 @@ Part::Part(const BackwardSegment& of, const Kernel& main) : segment(of) {
 }
 
 int64_t Part::ScratchBytes() const {
-  return scratch.head_floats * segment.forward.batch * segment.forward.heads * int64_t{sizeof(float)};
+  return scratch.head_floats * segment.forward.batch * segment.forward.heads *
+         int64_t{sizeof(float)};
 }
 
 int64_t Part::MostItems(const Kernel& main) const {

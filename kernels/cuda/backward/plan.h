@@ -1,8 +1,8 @@
 // The plan of a backward launch. Host and device share this code.
 //
 // The pass has three stages. *Prepare* finds each row's terms. The main stage has a *key item* for
-// each tile of keys of each KV head, which keeps dk and dv in registers and visits the rows that see
-// it. *Finish* sums the sinks' gradient, where there are sinks. There are two main kernels:
+// each tile of keys of each KV head, which keeps dk and dv in registers and visits the rows that
+// see it. *Finish* sums the sinks' gradient, where there are sinks. There are two main kernels:
 //
 //   fused  Each key item also adds its share of dq to sums in the scratch, and the last to do so
 //          writes dq: five matrix products.
@@ -111,14 +111,15 @@ struct KeyItem {
   int32_t q_len, kv_len;
   float scale, q_factor;  // As in WorkItem.
   OutputRows dk, dv;
-  OutputRows dq;    // All rows, under head 0.
+  OutputRows dq;  // All rows, under head 0.
   int64_t dq_head_stride;
   Scratch scratch;  // The sequence's.
 
   ATTND_HOST_DEVICE Range keys() const { return dk.rows; }
 
   // The last rows come first, and all heads before the next rows. Under a causal mask each item's
-  // steps are then the first steps of the item before it, so it never has to wait for its turn long.
+  // steps are then the first steps of the item before it, so it never has to wait for its turn
+  // long.
   ATTND_HOST_DEVICE Visit First() const { return {tiles.end - 1, heads.begin}; }
   ATTND_HOST_DEVICE Visit After(Visit visit) const {
     return visit.head + 1 < heads.end ? Visit{visit.tile, visit.head + 1}
@@ -141,8 +142,8 @@ struct KeyItem {
   }
 };
 
-// `index` is below plan.key_items. A head's tiles come in ascending order, so an item's turn depends
-// only on items before it. Under a causal mask, those are also the longer ones.
+// `index` is below plan.key_items. A head's tiles come in ascending order, so an item's turn
+// depends only on items before it. Under a causal mask, those are also the longer ones.
 ATTND_HOST_DEVICE void DescribeKeys(const Plan& plan, int32_t index, int32_t tile_rows,
                                     int32_t tile_keys, KeyItem& item) {
   const Segment& segment = plan.segment;

@@ -91,7 +91,8 @@ class Prepare {
 #pragma unroll
       for (int n = 0; n < kBlockRows / kRowsAtOnce; ++n) {
         const int row = Min(n * kRowsAtOnce + threadIdx.x / kLanes, item_.rows.size() - 1);
-        const uint4 a = __ldcs(reinterpret_cast<const uint4*>(out + row * item_.out_stride + column));
+        const uint4 a =
+            __ldcs(reinterpret_cast<const uint4*>(out + row * item_.out_stride + column));
         const uint4 b = __ldg(reinterpret_cast<const uint4*>(dout + row * dout_stride + column));
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {

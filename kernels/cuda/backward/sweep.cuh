@@ -1,5 +1,6 @@
-// The sweep kernel. A block owns some tokens, of which each warp has 16, and the other side's tokens
-// stream past them. The sides are (q, dout) and (k, v), and the code is the same whichever it owns:
+// The sweep kernel. A block owns some tokens, of which each warp has 16, and the other side's
+// tokens stream past them. The sides are (q, dout) and (k, v), and the code is the same whichever
+// it owns:
 //
 //   scores = own.x other.x^T      dP = own.y other.y^T
 //   dq or dk += dS other.x        dv += P other.y
@@ -74,7 +75,8 @@ class Sweep {
       };
       return RowPair{{at(0), at(1)}};
     };
-    const RowPair delta = term(Term::kDelta), base = term(Term::kBase), factor = term(Term::kFactor);
+    const RowPair delta = term(Term::kDelta), base = term(Term::kBase),
+                  factor = term(Term::kFactor);
     // Between parts the sums rest as they are, so a cut changes no bit.
     float* const sums = scratch.Sums(item_.head, item_.rows.begin + row);
     const bool has_rows = row < item_.rows.size();
@@ -111,7 +113,8 @@ class Sweep {
     KeyItem& item = key_item_;
     if (threadIdx.x == 0) {
       DescribeKeys(plan, index, kOther, kOwn, item);
-      DescribeRows(plan, item.sequence, item.heads.begin, {0, 1}, kOther, item_);  // For its options.
+      DescribeRows(plan, item.sequence, item.heads.begin, {0, 1}, kOther,
+                   item_);  // For its options.
       DescribeSides(plan);
     }
     __syncthreads();
@@ -143,10 +146,9 @@ class Sweep {
       };
       ForEachWithTerm(ds[0], terms(Term::kDelta),
                       [](float& value, int, int, float delta) { value -= delta; });
-      FinishScores<Variant::kGeneral, Axes::kKeysByRows>(item_, {query(0), query(1)},
-                                                         visit.tile * kOther,
-                                                         !unmasked.contains(visit.tile), p[0],
-                                                         CapSlope{ds[0]});
+      FinishScores<Variant::kGeneral, Axes::kKeysByRows>(
+          item_, {query(0), query(1)}, visit.tile * kOther, !unmasked.contains(visit.tile), p[0],
+          CapSlope{ds[0]});
       ForEachWithTerm(p[0], terms(Term::kBase), [&](float& score, int half, int i, float base) {
         score = Weight(score, base, terms(Term::kFactor)[LaneColumn() + p[0].Column(i)]);
         ds[0].at(half, i) *= score;

@@ -17,8 +17,8 @@ ATTND_DEVICE float Weight(float score, float base, float factor) {
   return Exp2(Exponent(score, base)) * factor;
 }
 
-// Calls visit(value, half, i, term) on each of a lane's values, where the fragment's columns are rows
-// of the scores. `terms` holds one for each of them, and is aligned to 8 bytes.
+// Calls visit(value, half, i, term) on each of a lane's values, where the fragment's columns are
+// rows of the scores. `terms` holds one for each of them, and is aligned to 8 bytes.
 template <int kRows, typename Visit>
 ATTND_DEVICE void ForEachWithTerm(Accumulator<kRows>& values, const float* terms, Visit visit) {
 #pragma unroll

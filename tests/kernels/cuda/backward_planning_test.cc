@@ -33,13 +33,13 @@ void ForRandomKeyItems(Check check) {
   for (uint64_t seed = 0; seed < 500; ++seed) {
     test::Random random(seed);
     const int64_t kv_heads = random.Between(1, 3);
-    BackwardSegment segment = BackwardSegmentOf(
-        {DType::kBFloat16, random.Between(1, 3), random.Between(1, 40), random.Between(1, 40),
-         kv_heads * random.Between(1, 3), kv_heads},
-        {.causal = random.Between(0, 1) == 1,
-         .q_offset = {random.Between(-30, 60)},
-         .window_left = random.Between(-1, 19),
-         .sink_tokens = random.Between(0, 12)});
+    BackwardSegment segment =
+        BackwardSegmentOf({DType::kBFloat16, random.Between(1, 3), random.Between(1, 40),
+                           random.Between(1, 40), kv_heads * random.Between(1, 3), kv_heads},
+                          {.causal = random.Between(0, 1) == 1,
+                           .q_offset = {random.Between(-30, 60)},
+                           .window_left = random.Between(-1, 19),
+                           .sink_tokens = random.Between(0, 12)});
     const int32_t kv_len = segment.forward.kv_len;
     const auto cut = static_cast<int32_t>(random.Between(0, kv_len / 8) * 8);
     std::vector<KeyItem> items;
@@ -94,7 +94,8 @@ TEST(KeyItems, TakeTheirTurnsInTheOrderOfTheirClaimsAndLeaveNoneOut) {
       if (item.unseen) continue;
       ForEachVisit(item, [&](KeyItem::Visit at) {
         const Turn turn = item.TurnAt(at.tile, 4, 8);
-        Turn& before = latest.try_emplace({item.sequence, at.head, at.tile}, Turn{-1}).first->second;
+        Turn& before =
+            latest.try_emplace({item.sequence, at.head, at.tile}, Turn{-1}).first->second;
         ASSERT_FALSE(before.last);
         ASSERT_EQ(turn.number, before.number + 1);
         before = turn;
@@ -114,7 +115,8 @@ TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRowsUpToDim128) {
   EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 128}), "sm90_backward_bfloat16_d128");
   EXPECT_EQ(name({kType, 1, 63, 1, 1, 1, 128}), "sm90_backward_bfloat16_d128_general");
   EXPECT_EQ(name({kType, 1, 64, 0, 1, 1, 128}), "sm90_backward_bfloat16_d128_general");
-  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.softcap = 1}), "sm90_backward_bfloat16_d64_general");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.softcap = 1}),
+            "sm90_backward_bfloat16_d64_general");
   EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 129}), "sm90_backward_bfloat16_d256_general");
   EXPECT_EQ(name({DType::kFloat32, 1, 64, 1, 1, 1, 128}), "sm80_backward_float32_d128_general");
 }

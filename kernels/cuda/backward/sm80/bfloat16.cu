@@ -2,6 +2,8 @@
 
 namespace attnd::gpu {
 
-std::vector<Kernel> Sm80BFloat16BackwardKernels() { return backward::PortableKernels<__nv_bfloat16>(); }
+std::vector<Kernel> Sm80BFloat16BackwardKernels() {
+  return backward::PortableKernels<__nv_bfloat16>();
+}
 
 }  // namespace attnd::gpu

@@ -13,7 +13,8 @@ template <typename T, int kDim, int kWarps, int kOther, int kResident>
 Kernel MakePortableSweep() {
   using Tiling = sm80::Tiling<kDim, kDim, kWarps, 1, kOther, kResident>;
   using Block = Sweep<T, Family::kSm80, sm80::MathFor<T, Tiling>, Tiling, /*kStages=*/2>;
-  return MakeKernel<T, Family::kSm80, Block, kResident>(Stage::kBackward, kDim, kOther, Block::kOwn);
+  return MakeKernel<T, Family::kSm80, Block, kResident>(Stage::kBackward, kDim, kOther,
+                                                        Block::kOwn);
 }
 
 // <dtype, dim, warps, streamed tokens, resident blocks>. Registers and 99 KiB set the sizes.

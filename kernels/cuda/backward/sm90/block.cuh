@@ -14,7 +14,8 @@ struct FusedBlock {
   static constexpr int kDim = kHeadDim;
   static constexpr int kConsumers = 2;  // Of 64 keys each.
   static constexpr int kKeys = kConsumers * sm90::kWarpgroupRows;
-  // A step's dq is then one block of sums for each consumer, and dk, dv, P and dP take 192 registers.
+  // A step's dq is then one block of sums for each consumer, and dk, dv, P and dP take 192
+  // registers.
   static constexpr int kRows = kConsumers * kBlockRows * kBlockRows / kDim;
   static constexpr int kThreads = (1 + kConsumers) * sm90::kWarpgroupSize;
   static constexpr int kStages = 2;

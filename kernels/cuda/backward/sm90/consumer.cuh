@@ -102,7 +102,8 @@ class FusedConsumer {
     const KeyItem::Visit& visit = step().visit;
     if (step().masked[index_]) {
       const int key = item.keys().begin + row_;
-      Visibility<kRows>(item.band, item.q_len, item.kv_len, {key + LaneRow(0), key + LaneRow(1)}, visit.tile * kRows)
+      Visibility<kRows>(item.band, item.q_len, item.kv_len, {key + LaneRow(0), key + LaneRow(1)},
+                        visit.tile * kRows)
           .Apply(p);
     }
     const float* const offsets = step().offset;

@@ -1,5 +1,5 @@
-// The threads of the fused kernel that feed its consumers: one claims items and loads their K and V,
-// and one loads the rows.
+// The threads of the fused kernel that feed its consumers: one claims items and loads their K and
+// V, and one loads the rows.
 #pragma once
 
 #include <cstdint>
@@ -65,8 +65,10 @@ ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
       step.visit = visit;
       step.turn = turn;
 #pragma unroll
-      for (int c = 0; c < Block::kConsumers; ++c) step.masked[c] = !unmasked[c].contains(visit.tile);
-      barrier.ArriveExpecting<typename Block::RowTile, decltype(step.offset), decltype(step.delta)>();
+      for (int c = 0; c < Block::kConsumers; ++c)
+        step.masked[c] = !unmasked[c].contains(visit.tile);
+      barrier
+          .ArriveExpecting<typename Block::RowTile, decltype(step.offset), decltype(step.delta)>();
       barrier.Load(block.q[stage], 0, item.plan->q_map, row, visit.head, item.sequence);
       barrier.Load(step.offset, item.scratch.Terms(visit.head, Term::kOffset) + row);
       barrier.Load(step.delta, item.scratch.Terms(visit.head, Term::kDelta) + row);

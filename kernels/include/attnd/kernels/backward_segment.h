@@ -32,8 +32,8 @@ struct BackwardSegment {
 
   // The part to compute. `keys` starts at a multiple of KernelPlan::tile_keys, and ends at one or
   // at kv_len. A part writes dk and dv at its keys; dq and dsinks are whole after the one that ends
-  // at kv_len. The parts of one sequence go to separate runs, in ascending order of keys, and each may
-  // read all of that sequence's inputs. No bit depends on how the segment was cut.
+  // at kv_len. The parts of one sequence go to separate runs, in ascending order of keys, and each
+  // may read all of that sequence's inputs. No bit depends on how the segment was cut.
   Range sequences;
   Range keys;
 };

@@ -1,0 +1,41 @@
+"""Threads that linger after their work, since a fresh one starts with a cold heap of its own."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+_LINGER_SECONDS = 1.0
+
+_Work = Callable[[], None]
+_idle: list[queue.SimpleQueue[_Work]] = []  # The inbox of each. Whoever takes one out fills it.
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def start(work: _Work) -> None:
+    """Runs `work` at once, on another thread. An executor's would hold up the interpreter's exit."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="attnd", daemon=True).start()
+    inbox.put(work)
+
+
+def _serve(inbox: queue.SimpleQueue[_Work]) -> None:
+    while True:
+        try:
+            work = inbox.get(timeout=_LINGER_SECONDS)
+        except queue.Empty:
+            try:
+                _idle.remove(inbox)
+            except ValueError:  # Work is on its way.
+                continue
+            return
+        work()
+        del work  # It may hold large tensors.
+        _idle.append(inbox)
