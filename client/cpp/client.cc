@@ -86,6 +86,14 @@ struct Client::Parts {
       : connection(address, options, std::move(credentials), driver),
         crew(options.connections - 1) {}
 
+  // The caller may free its GPU memory next, while its caches keep the connections' shared state.
+  ~Parts() {
+    constexpr absl::Duration kLastReleaseTimeout = absl::Seconds(1);
+    if (GpuRegions* const gpu = connection.gpu()) {
+      gpu->Release(std::nullopt, {absl::Now() + kLastReleaseTimeout}).IgnoreError();
+    }
+  }
+
   // A stateless request of either pass, by the transport that suits it.
   absl::StatusOr<Reply> Send(Outgoing request, const Problem& problem, const CallOptions& options,
                              const Deadline& deadline) {

@@ -8,14 +8,9 @@
 namespace attnd::client {
 namespace {
 
-constexpr absl::Duration kLastReleaseTimeout = absl::Seconds(1);
 constexpr absl::Duration kLetGoStep = absl::Microseconds(500);
 
 }  // namespace
-
-GpuRegions::~GpuRegions() {
-  Release(std::nullopt, {absl::Now() + kLastReleaseTimeout}).IgnoreError();
-}
 
 absl::StatusOr<GpuRegions::Registrations> GpuRegions::Register(
     std::span<const GpuAllocation> allocations, const RegionHost& host, const Deadline& deadline) {

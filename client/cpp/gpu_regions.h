@@ -26,8 +26,6 @@ class GpuRegions {
   static constexpr size_t kMostKept = 64;
 
   explicit GpuRegions(const CudaDriver& driver) : driver_(driver) {}
-  // Waits briefly for the server to let go, since the caller may free its memory next.
-  ~GpuRegions();
 
   const CudaDriver& driver() const { return driver_; }
 

@@ -2,6 +2,7 @@
 // tests that need a real one.
 #include <future>
 
+#include "attnd/client/cache.h"
 #include "client/cpp/gpu_regions.h"
 #include "client/cpp/messages.h"
 #include "gmock/gmock.h"
@@ -123,6 +124,16 @@ TEST_F(GpuMemory, IsReleasedOnRequest) {
   EXPECT_EQ(client_->ReleaseGpuMemory(), absl::OkStatus());
   EXPECT_EQ(regions_->held(), 0);
   EXPECT_TRUE(absl::IsInvalidArgument(client_->ReleaseGpuMemory(this)));
+}
+
+TEST_F(GpuMemory, IsReleasedWithTheClientThoughACacheLivesOn) {
+  const Cache cache = client_->CreateCache({.kv_heads = 1, .head_dim = 8}).value();
+  EXPECT_EQ(Send(RequestAt(0)), "0");
+  client_.reset();
+  for (const absl::Time end = absl::Now() + absl::Seconds(30); regions_->held() > 0;) {
+    ASSERT_LT(absl::Now(), end);  // The destructor's own wait is too short for a loaded machine.
+    absl::SleepFor(absl::Milliseconds(1));
+  }
 }
 
 TEST_F(GpuMemory, IsRegisteredAgainAfterARestart) {

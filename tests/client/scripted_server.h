@@ -51,6 +51,13 @@ class ScriptedServer : public v1::AttentionService::Service {
     return on_info ? on_info(*context, *response) : grpc::Status::OK;
   }
 
+  // Of one layer, and good for nothing but being held.
+  grpc::Status CreateCache(grpc::ServerContext*, const v1::CreateCacheRequest*,
+                           v1::CreateCacheResponse* response) override {
+    response->mutable_cache()->add_lengths(0);
+    return grpc::Status::OK;
+  }
+
   grpc::Status Attend(grpc::ServerContext* context, const v1::AttendRequest* request,
                       v1::AttendResponse* response) override {
     if (++calls == 1) unary_request = *request;
