@@ -158,6 +158,19 @@ def test_the_timeout_covers_the_wait_for_the_stream(gpu, client, qkv):
             client.attention(*qkv, timeout=0.02)
 
 
+def test_an_append_that_ends_behind_the_stream_is_not_in_doubt(api, gpu, address):
+    """A doubt takes a digest of k and v, whose download would wait for the stream after all."""
+    qkv = [gpu.put(to_torch(x)) for x in tokens(0, 5)]
+    with api.Client(address, cuda_ipc=True) as client, client.create_cache(**SPEC) as cache:
+        cache.attend(0, *qkv)
+        gpu.later(lambda: None, seconds=1)
+        with fails(Code.DEADLINE_EXCEEDED, "CUDA stream"):
+            cache.attend(0, *qkv, timeout=0.02)
+        assert not getattr(cache, "inner", cache)._store.ledger.in_doubt(0)
+        cache.attend(0, *qkv)
+        assert cache.info().lengths == [10]
+
+
 def test_the_loop_runs_while_a_call_waits_for_the_stream(gpu, address, qkv):
     async def main():
         async with attnd.AsyncClient(address, cuda_ipc=True) as client:

@@ -32,6 +32,12 @@ class Parcel:
     outcome: Reply | Error | None = None
     attempts: int = 0
 
+    def depart(self) -> None:
+        """Counts before it looks, so whoever sets an outcome knows if it may have been sent."""
+        self.attempts += 1
+        if isinstance(self.outcome, Error):
+            raise self.outcome
+
     def result(self) -> Result[Any] | Error:
         assert self.outcome is not None
         if isinstance(self.outcome, Error):
@@ -116,7 +122,7 @@ class _Delivery:
     async def _send(self, link: Link, parcels: list[Parcel]) -> None:
         first, message_bytes = parcels[0], self._owner.message_bytes
         if first.request.is_streamed(message_bytes):
-            first.attempts += 1
+            first.depart()
             first.outcome = await _attend.send_stream(
                 link, first.request, first.access, message_bytes, self._deadline
             )
@@ -144,7 +150,7 @@ class _Delivery:
         self, link: Link, parcels: list[Parcel], messages: list[bytes]
     ) -> Sequence[BatchResult]:
         for parcel in parcels:
-            parcel.attempts += 1
+            parcel.depart()
         batch = _framing.encode_batch(messages)
         reply = await self._owner.streams.exchange(link, batch, self._deadline)
         results = _reply.parse(BatchResponse, reply).results

@@ -63,7 +63,8 @@ class Step(Generic[ArrayT]):
             if self._tokens:
                 ledger.confirm(self._layer, outcome.cache.length)
         elif outcome.code not in _REFUSALS:
-            if self._tokens:
+            # A doubt reads k and v. One that was never sent may still wait for its CUDA stream.
+            if self._tokens and parcel.attempts:
                 ledger.doubt(parcel.access, self._request)
         elif outcome.code == _Code.FAILED_PRECONDITION and ledger.in_doubt(self._layer):
             parcel.outcome = Error(outcome.code, outcome.message + _DOUBT)
