@@ -79,6 +79,12 @@ def test_dout_may_be_expanded_or_strided_and_inputs_may_be_one(reduce):
     assert_as_pytorch(lambda f, x: reduce(f(x, x, x.detach())), leaves(SHAPES[0]))
 
 
+def test_a_mask_that_was_kept_from_an_evaluation_serves_training():
+    with torch.inference_mode():
+        mask = MASK.clone()
+    assert_as_pytorch(lambda attend, *qkv: attend(*qkv, mask).square().sum(), leaves(*SHAPES))
+
+
 def test_jagged_tensors_agree_with_pytorch():
     offsets = torch.tensor([0, 3, 10])
 

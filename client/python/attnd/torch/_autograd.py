@@ -43,7 +43,9 @@ def attention(
     _calls.refuse_gradients(**{name: x for name, x in tensors.items() if name != "sinks"})
     plain = {name: x for name, x in options.items() if name not in tensors}
     call = _Call(client, deterministic, plain, list(tensors))
-    out, lse = _Forward.apply(call, q, k, v, *tensors.values())
+    # Autograd can't save what inference mode made, such as a mask that a model has kept.
+    saved = (x.clone() if x.is_inference() else x for x in tensors.values())
+    out, lse = _Forward.apply(call, q, k, v, *saved)
     return out, lse
 
 
