@@ -88,6 +88,8 @@ class CallProxy(grpc.GenericRpcHandler):
                 self.requests.append(attention_pb2.AttendRequest.FromString(sent[0]))
             for region_id in self.unknown_regions:
                 sent[0] = sent[0].replace(region_id.encode(), b"0" * len(region_id))
+            if fault == "refuse":
+                next(iter(sent))  # As attnd does, or a failed write of the header may hide it.
             self._befall(fault, "request", context)
             try:
                 for reply in self._channel.stream_stream(path)(iter(sent)):

@@ -110,8 +110,6 @@ class Registration:
             return response.region_id
         if code == _Code.UNAVAILABLE and file is None:
             raise CallError(code, response.message)
-        if (
-            code != _Code.RESOURCE_EXHAUSTED and file is None
-        ):  # Such as another GPU: no passing lack.
+        if code != _Code.RESOURCE_EXHAUSTED and file is None:  # Such as that of another GPU.
             raise Error(code, f"{option}: the server cannot take the memory: {response.message}")
         raise NoRoomError(response.message)

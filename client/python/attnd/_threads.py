@@ -17,7 +17,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def start(work: _Work) -> None:
-    """Runs `work` at once, on another thread. An executor's would hold up the interpreter's exit."""
+    """Runs `work` at once on another thread. An executor's would hold up the interpreter's exit."""
     try:
         inbox = _idle.pop()
     except IndexError:
