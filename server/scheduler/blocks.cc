@@ -37,8 +37,11 @@ double CostOfFirst(const Segment& segment, const KernelPlan& kernel, int32_t tok
 double CostOfFirst(const BackwardSegment& segment, const KernelPlan& kernel, int32_t tokens) {
   const Segment& forward = segment.forward;
   const int32_t least_rows = Max(kLeastChargedTokens, Min(forward.q_len, kernel.tile_rows));
-  const int64_t pairs = std::max(VisiblePairs(forward.scoring.band, {0, forward.q_len}, tokens),
-                                 int64_t{tokens} * least_rows);
+  // Without keys there is still a piece of work for each head, and a dq to write.
+  const int64_t least_pairs =
+      forward.kv_len == 0 ? Max(least_rows, forward.q_len) : int64_t{tokens} * least_rows;
+  const int64_t pairs =
+      std::max(VisiblePairs(forward.scoring.band, {0, forward.q_len}, tokens), least_pairs);
   const int32_t dims = 3 * ChargedDim(forward.head_dim) + 2 * ChargedDim(forward.value_dim);
   return CostOfPairs(forward, dims, pairs, forward.kv_len);
 }

@@ -28,7 +28,7 @@ inline const Segment& ForwardOf(const BackwardSegment& segment) { return segment
 Tiling TilingOf(const Segment& segment, const KernelPlan& kernel);
 Tiling TilingOf(const BackwardSegment& segment, const KernelPlan& kernel);
 
-// Of the first `tokens` of one sequence; see WorkPlan::Cost().
+// Of the first `tokens` of one sequence, which are at least a block; see WorkPlan::Cost().
 double CostOfFirst(const Segment& segment, const KernelPlan& kernel, int32_t tokens);
 double CostOfFirst(const BackwardSegment& segment, const KernelPlan& kernel, int32_t tokens);
 

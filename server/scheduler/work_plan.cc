@@ -180,7 +180,7 @@ double WorkPlan::CostBefore(int64_t block) const {
   const Part& part = parts_[at.part];
   return Visit(at.part, [&](const auto& segment) {
     return part.before.cost + at.sequence * CostOfFirst(segment, part.kernel, part.tiling.tokens) +
-           CostOfFirst(segment, part.kernel, at.tokens.begin);
+           (at.tokens.begin > 0 ? CostOfFirst(segment, part.kernel, at.tokens.begin) : 0);
   });
 }
 

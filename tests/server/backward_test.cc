@@ -113,6 +113,26 @@ TEST(BackwardJob, AdmissionCountsItsFlopsAndAllItsTensors) {
   EXPECT_EQ(stats.output_bytes, 3 * kTensorBytes);
 }
 
+// They take no bytes, but a kernel visits each of their heads.
+TEST(BackwardJob, SequencesWithoutKeysCountTowardTheLimitAndAreSliced) {
+  const auto problem = [](int empty_sequences, int64_t heads) {
+    std::vector<int64_t> ends(empty_sequences + 1, 0);
+    ends.push_back(1);
+    const Shape shape = {.heads = heads, .kv_heads = heads, .head_dim = 1};
+    return BackwardOf(RandomCase(shape, {.cu_seqlens_q = ends, .cu_seqlens_k = ends}));
+  };
+  Rig rig({.max_request_flops = 1e9, .launch_size = {.flops = 1e6}});
+  EXPECT_THAT(rig.scheduler->Admit(problem(1000, 1024).problem(), {}).status(),
+              Fails(kInvalidArgument, "max_request_flops"));
+
+  const BackwardCase c = problem(100, 4);
+  const auto job = rig.scheduler->Admit(c.problem(), {}).value();
+  EXPECT_TRUE(job->Write(WholeInputs(c)).ok());
+  rig.ComputeAll();
+  EXPECT_GT(job->stats().launches, 10);
+  EXPECT_EQ(BitDifference(c, ReadGradients(*job), ComputeDirectly(c)), "");
+}
+
 class BackwardServerTest : public ServerTest {
  protected:
   void SetUp() override {
