@@ -97,6 +97,7 @@ bool StreamSession::NextReply(v1::AttendStreamResponse& reply) {
   }
   const auto sent = [&](Role role) { return sent_bytes_[role] == job_->total_bytes(role); };
   if (!std::ranges::all_of(OutputsOf(pass_), sent) || FirstIncompleteInput()) return false;
+  if (!job_->computed()) return false;  // An empty sequence's block has no output.
   Complete(last_input_at_ - start_, download_time_);
   ToProto(stats(), setup_.request_id, *reply.mutable_stats());
   phase_ = Phase::kAnswered;

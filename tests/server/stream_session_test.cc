@@ -86,6 +86,23 @@ TEST_F(StreamSessionTest, AHeaderMayHoldAllTheData) {
   ExpectTheRightResult(case_);
 }
 
+// Ending it sooner would make the polling thread wait for that launch.
+TEST(StreamSession, EndsOnlyAfterALastLaunchThatHasNoOutput) {
+  Rig rig({.launch_size = {.flops = 1}});
+  StreamSession session(SessionSetup{*rig.scheduler, *rig.caches, rig.clock, kLimits, "id"});
+  const AttentionOptions ragged = {.cu_seqlens_q = {0, 1, 1}, .cu_seqlens_k = {0, 1, 1}};
+  Message header;
+  *header.mutable_header() = RequestOf(BackwardOf(RandomCase({.head_dim = 4}, ragged)));
+  session.Receive(header);
+  rig.workers[0]->Finish();
+  EXPECT_TRUE(rig.workers[0]->busy());
+  v1::AttendStreamResponse reply;
+  while (session.NextReply(reply)) EXPECT_FALSE(reply.has_stats());
+  rig.ComputeAll();
+  ASSERT_TRUE(session.NextReply(reply));
+  EXPECT_EQ(reply.stats().launches(), 2);
+}
+
 TEST_F(StreamSessionTest, EmptyTensorsNeedNoChunks) {
   for (const Shape& shape : {Shape{.q_len = 0}, Shape{.kv_len = 0}, Shape{.batch = 0}}) {
     Restart();
