@@ -7,20 +7,24 @@
 
 namespace attnd {
 
-void KeepFreedHeap() {
+bool KeepFreedHeap() {
 #ifdef __GLIBC__
   // Each arena keeps its own, and malloc_trim() would not reach the top of any but the first. So
   // only their product is a bound.
   constexpr int kHeapArenas = 12;
   constexpr int kKeptBytesPerArena = 16 << 20;
   constexpr int kLeastMappedBytes = 8 << 20;
-  for (const char* name : {"GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_"}) {
-    if (std::getenv(name) != nullptr) return;
+  for (const char* name : {"GLIBC_TUNABLES", "MALLOC_ARENA_MAX", "MALLOC_TRIM_THRESHOLD_",
+                           "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_"}) {
+    if (std::getenv(name) != nullptr) return false;
   }
   mallopt(M_ARENA_MAX, kHeapArenas);
   mallopt(M_TRIM_THRESHOLD, kKeptBytesPerArena);
   mallopt(M_TOP_PAD, kKeptBytesPerArena);
   mallopt(M_MMAP_THRESHOLD, kLeastMappedBytes);
+  return true;
+#else
+  return false;
 #endif
 }
 

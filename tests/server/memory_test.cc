@@ -1,12 +1,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <list>
 #include <thread>
 #include <vector>
 
 #include "server/memory/arena.h"
+#include "server/memory/heap.h"
 #include "server/memory/staging_pool.h"
 #include "tests/support/random.h"
 
@@ -168,6 +170,15 @@ TEST(StagingPool, LeavesNoCopyInFlightAfterAFailure) {
   EXPECT_TRUE(absl::IsUnavailable(pool.Upload(copies)));
   EXPECT_TRUE(lane->pending.empty());
   EXPECT_TRUE(pool.Upload(copies).ok());
+}
+
+TEST(Heap, KeepsAnOperatorsOwnSettingsOfMalloc) {
+  for (const char* name : {"MALLOC_ARENA_MAX", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_",
+                           "MALLOC_MMAP_THRESHOLD_"}) {
+    setenv(name, "2", /*replace=*/1);
+    EXPECT_FALSE(KeepFreedHeap()) << name;
+    unsetenv(name);
+  }
 }
 
 }  // namespace
