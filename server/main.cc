@@ -39,10 +39,12 @@ void CatchStopSignals() {
   std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-void StopOnSignal(Server& server) {
-  while (sem_wait(&stop_signals) != 0) {
+// For the main thread, which is the one that Linux prefers to give a signal. ThreadSanitizer would
+// never run the handler on a thread that sleeps in a lock of abseil's.
+[[noreturn]] void StopOnSignals(Server& server) {
+  for (;;) {
+    if (sem_wait(&stop_signals) == 0) server.RequestStop();
   }
-  server.RequestStop();
 }
 
 // The process normally ends sooner.
@@ -75,13 +77,13 @@ T OrExit(absl::StatusOr<T> result) {
                                     .healthy = [&] { return server->Health(); },
                                     .ready = [&] { return server->Readiness(); }};
   const auto admin = OrExit(AdminServer::Create(flags.admin_listen, pages));
-  std::thread(StopOnSignal, std::ref(*server)).detach();
   std::thread(ExitAfterGrace, std::cref(*server), flags.server.shutdown_grace).detach();
 
   std::printf("attnd ready listen=%s admin=%s\n", server->address().c_str(),
               admin->address().c_str());
   std::fflush(stdout);
-  Exit(server->Wait());
+  std::thread([&] { Exit(server->Wait()); }).detach();
+  StopOnSignals(*server);
 }
 
 }  // namespace

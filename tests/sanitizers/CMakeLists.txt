@@ -24,7 +24,8 @@ string(REGEX MATCHALL "WRAP\\(\"K?\",[ \n]+\"[^\"]+\"" wraps "${source}")
 list(TRANSFORM wraps REPLACE "WRAP\\(\"(K?)\",[ \n]+\"(.+)\"" "LINKER:--wrap=_ZN\\1${absl_namespace}\\2")
 target_link_options(attnd_tsan_annotations INTERFACE ${wraps})
 
-foreach(target IN LISTS server_targets)
+# ProcessTest runs attnd itself.
+foreach(target IN LISTS server_targets ITEMS attnd)
   get_target_property(type ${target} TYPE)
   if(type STREQUAL "EXECUTABLE")
     target_link_libraries(${target} PRIVATE attnd_tsan_annotations)

@@ -45,7 +45,9 @@ class ProcessTest : public ::testing::Test {
 
   e2e::Exit Stop() {
     kill(process_->pid(), SIGTERM);
-    return process_->Wait();
+    e2e::Exit exit = process_->Wait();
+    EXPECT_THAT(exit.err, ::testing::Not(HasSubstr("Sanitizer")));
+    return exit;
   }
 
   std::string Proc(const char* name) const {
