@@ -37,17 +37,22 @@ class Upload {
  public:
   Upload(const Outgoing& request, size_t chunk_bytes, Loan& loan)
       : chunk_bytes_(chunk_bytes), loan_(loan) {
-    for (const Input& input : request.inputs) sources_.push_back({input.role, input.data});
+    for (const Input& input : request.inputs) {
+      if (!input.data.empty()) sources_.push_back({input.role, input.data});
+    }
   }
 
-  // Nothing once all was sent.
-  std::optional<grpc::ByteBuffer> Next() {
-    std::erase_if(sources_, [](const Source& each) { return each.sent == each.data.size(); });
-    if (sources_.empty()) return std::nullopt;
+  bool done() const { return sources_.empty(); }
+
+  // Not once it is done().
+  grpc::ByteBuffer Next() {
     Source& next = *std::ranges::min_element(sources_, {}, &Source::Progress);
     const size_t offset = next.sent;
     next.sent = std::min(offset + chunk_bytes_, next.data.size());
-    return EncodeChunk(next.role, offset, loan_.Lend(next.data, offset, next.sent - offset));
+    const grpc::ByteBuffer chunk =
+        EncodeChunk(next.role, offset, loan_.Lend(next.data, offset, next.sent - offset));
+    std::erase_if(sources_, [](const Source& each) { return each.sent == each.data.size(); });
+    return chunk;
   }
 
  private:
@@ -184,14 +189,15 @@ class Stream {
     call_->StartCall(this);
     if (Await().ok) {
       reading_ = writing_ = true;
-      call_->Write(header, &writing_);
+      Write(header, upload);
       call_->Read(&message_, &reading_);
     }
     absl::Status verdict;
     while (reading_ || writing_) {
       const Event event = Await();
       if (event.tag == &writing_) {
-        writing_ = event.ok && reading_ && WriteNext(upload);
+        writing_ = event.ok && reading_ && !upload.done();
+        if (writing_) Write(upload.Next(), upload);
         continue;
       }
       if (event.ok) verdict = download.Add(message_);
@@ -217,16 +223,12 @@ class Stream {
     return event;
   }
 
-  // False when nothing was left to write.
-  bool WriteNext(Upload& upload) {
-    if (closed_) return false;
-    if (const std::optional<grpc::ByteBuffer> chunk = upload.Next()) {
-      call_->Write(*chunk, &writing_);
-    } else {
-      closed_ = true;
-      call_->WritesDone(&writing_);
-    }
-    return true;
+  // The last message also closes this side. An empty frame of its own would make gRPC 1.51 reset
+  // the stream, if the server had just shrunk its window.
+  void Write(const grpc::ByteBuffer& message, const Upload& upload) {
+    grpc::WriteOptions options;
+    if (upload.done()) options.set_last_message();
+    call_->Write(message, options, &writing_);
   }
 
   grpc::ClientContext& context_;
@@ -235,7 +237,6 @@ class Stream {
   grpc::ByteBuffer message_;
   bool reading_ = false;  // The addresses of these two are the tags of their operations.
   bool writing_ = false;
-  bool closed_ = false;
 };
 
 }  // namespace

@@ -12,21 +12,12 @@
 #include <cstdint>
 
 #include "hwy/highway.h"
+#include "kernels/coarse_lse.h"
 #include "kernels/cpu/backward_tile-inl.h"
 #include "kernels/cpu/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
-
-// Whether float32 holds too little of this lse for P to be taken from it.
-inline bool IsCoarse(const Segment& segment, float lse) {
-  // Beside a large maximum it loses the logarithm of the sum. At -1e9, with which frameworks hide
-  // keys, it has lost all, and each of n equal scores would get P = 1.
-  constexpr float kLarge = 0x1p12f;
-  // Its last bit alone shows in a float32 dv that is the sum of only a few rows.
-  const bool few_rows = segment.dtype == DType::kFloat32 && SlotCount(segment) <= 16;
-  return std::isfinite(lse) && std::abs(lse) >= (few_rows ? 4 : kLarge);
-}
 
 // Runs the panel's softmax again, and puts its maximum and sum in the place of each coarse lse.
 inline void RefineLse(BackwardTiles& tiles, float* memory) {
@@ -49,7 +40,7 @@ inline void RefineLse(BackwardTiles& tiles, float* memory) {
     const float lse = tiles.scratch().base[slot];
     const float difference = panel.max[lane] - lse + std::log(panel.sum[lane]);
     // An lse that these keys do not explain was merged with other keys', and stands.
-    if (IsCoarse(segment, lse) && std::abs(difference) <= 0x1p-21f * std::abs(lse)) {
+    if (IsCoarseLse(segment, lse) && std::abs(difference) <= 0x1p-21f * std::abs(lse)) {
       tiles.scratch().base[slot] = panel.max[lane];
       tiles.scratch().factor[slot] = 1 / panel.sum[lane];
     }
@@ -84,7 +75,7 @@ inline void PrepareRows(const BackwardTask& task, BackwardTiles& tiles, float* m
       // Without a visible key, -inf - -inf would be NaN.
       scratch.base[first + lane] = lse == kMinusInfinity ? 0 : lse;
       scratch.factor[first + lane] = 1;
-      coarse |= IsCoarse(segment, lse);
+      coarse |= IsCoarseLse(segment, lse);
     }
     if (coarse) RefineLse(tiles, memory);
   }

@@ -29,7 +29,7 @@ constexpr int64_t kBriefLaunchTilesPerSm = 1;
 constexpr int kStagingLanes = 8;
 constexpr size_t kStagingLaneBytes = 2 << 20;
 constexpr size_t kMailboxBytes = 32 << 20;
-constexpr absl::Duration kWorkerSpinTime = absl::Microseconds(500);
+constexpr absl::Duration kWorkerSpinTime = absl::Milliseconds(2);
 constexpr int kLeastCpusToSpin = 4;
 
 // What one worker launches with.
@@ -150,7 +150,13 @@ class CudaBackend final : public Backend {
                                                         std::span<const Copy> copies) override {
     ATTND_RETURN_IF_ERROR(UseDevice(parts_.device));
     const bool up = direction == Direction::kUpload;
-    return StartCudaCopies(copies, (up ? parts_.upload_queue : parts_.download_queue).get());
+    const CudaStream& queue = up ? parts_.upload_queue : parts_.download_queue;
+    // A copy engine stays with a stream for as long as that has work, and a staged copy would wait
+    // for a whole long request.
+    if (parts_.staging->usage().used_bytes > 0) {
+      ATTND_RETURN_IF_ERROR(CudaStatus(cudaStreamSynchronize(queue.get()), "waiting for a copy"));
+    }
+    return StartCudaCopies(copies, queue.get());
   }
 
   absl::StatusOr<absl::Duration> Run(int worker, const LaunchWork& work) override {

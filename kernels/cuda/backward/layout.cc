@@ -1,7 +1,5 @@
 #include "kernels/cuda/backward/layout.h"
 
-#include <algorithm>
-
 namespace attnd::gpu::backward {
 namespace {
 
@@ -29,10 +27,11 @@ int32_t KeyTileCount(const Part& part, const Kernel& kernel) {
 
 // The more heads run side by side, the fewer items of one start together and wait for their turns,
 // and the sooner long items start. The fewer, the more of their rows and sums stay in the L2 cache.
-int32_t GroupKvHeads(const Segment& segment, int32_t key_tiles, const GpuSize& gpu) {
+int32_t GroupKvHeads(const Segment& segment, const Kernel& kernel, int32_t key_tiles,
+                     const GpuSize& gpu) {
   const bool even = segment.scoring.band.upper >= segment.kv_len - 1;
-  const int32_t items = gpu.multiprocessors * (even ? 1 : 3) / 2;
-  return CeilDiv(items, std::max(1, key_tiles));
+  const int32_t items = gpu.multiprocessors * (even ? 1 : 3) / (kernel.head_dim > 64 ? 2 : 1);
+  return CeilDiv(Max(1, items), Max(1, key_tiles));
 }
 
 }  // namespace
@@ -99,7 +98,7 @@ void LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, c
   plan.deterministic = segment.deterministic;
   plan.key_tiles = KeyTileCount(part, kernel);
   plan.key_items = segment.sequences.size() * forward.kv_heads * plan.key_tiles;
-  plan.group_kv_heads = GroupKvHeads(forward, plan.key_tiles, gpu);
+  plan.group_kv_heads = GroupKvHeads(forward, kernel, plan.key_tiles, gpu);
 }
 
 }  // namespace attnd::gpu::backward

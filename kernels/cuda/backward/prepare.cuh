@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cmath>
-#include <type_traits>
 
+#include "kernels/coarse_lse.h"
 #include "kernels/cuda/backward/plan.h"
 #include "kernels/cuda/scores.cuh"
 #include "kernels/cuda/sm80/async_copy.cuh"
@@ -39,11 +39,7 @@ class Prepare {
   using Math = sm80::MathFor<T, sm80::Tiling<kDim, kDim, kWarps, 1, kKeys, 1>>;
   using Source = sm80::TileSource<T, kThreads, /*kPages=*/false>;
 
-  // Whether float32 holds too little of this lse for P to be taken from it. Beside a large maximum
-  // it loses the logarithm of the sum, and in float32 gradients even its last bits show.
-  ATTND_DEVICE static bool IsCoarse(float lse) {
-    return isfinite(lse) && (std::is_same_v<T, float> || fabsf(lse) >= 0x1p12f);
-  }
+  ATTND_DEVICE bool IsCoarse(float lse) const { return IsCoarseLse(item_.plan->segment, lse); }
 
   ATTND_DEVICE float& TermOf(Term term, int row) const {
     return scratch_.Terms(item_.head, term)[item_.rows.begin + row];

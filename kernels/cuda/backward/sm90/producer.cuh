@@ -39,7 +39,6 @@ ATTND_DEVICE void ScheduleKeys(const Launch& launch, Block& block) {
 
 template <typename Block>
 ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
-  constexpr int kNoticeSteps = 2;  // Enough to cover the claim, the look-up and the load of K.
   const Plan* acquired = nullptr;
   uint32_t use = 0;
   for (uint32_t n = 0; const int steps = block.AwaitItem(n); ++n) {
@@ -57,7 +56,8 @@ ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
     KeyItem::Visit visit = item.First();
 #pragma unroll 1
     for (int left = steps; left > 0; --left, ++use, visit = item.After(visit)) {
-      if (left == Min(steps, kNoticeSteps)) block.items.Demand();
+      // No sooner: an item that is claimed and not begun keeps those after it from their turns.
+      if (left == 1) block.items.Demand();
       const int row = visit.tile * Block::kRows, stage = use % Block::kStages;
       const Turn turn = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
       sm90::Barrier& barrier = block.q_ring.AwaitEmpty(use);
