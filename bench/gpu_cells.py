@@ -126,7 +126,8 @@ def exact_gradients(cell: Cell, x: Inputs) -> tuple[torch.Tensor, ...]:
     scores = q @ k.T / math.sqrt(cell.head_dim)
     if cell.causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-    return torch.autograd.grad(scores.softmax(-1) @ v, (q, k, v), x.dout[-1, :, -1].double())
+    out = scores.softmax(-1) @ v
+    return tuple(torch.autograd.grad(out, (q, k, v), x.dout[-1, :, -1].double()))
 
 
 def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...]], None]:

@@ -121,15 +121,20 @@ std::string Call::NewRequestId() {
   return absl::StrCat(absl::Hex(environment_.next_request_id++, absl::kZeroPad16));
 }
 
-void Call::SetTimer(absl::Duration delay, std::function<void()> handler) {
+void Call::SetAlarm(grpc::Alarm& alarm, absl::Duration delay,
+                    std::function<void(bool ok)> handler) {
   const gpr_timespec at =
       gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                    gpr_time_from_micros(absl::ToInt64Microseconds(delay), GPR_TIMESPAN));
+  alarm.Set(environment_.queue.get(), at, Tag(std::move(handler)));
+}
+
+void Call::SetTimer(absl::Duration delay, std::function<void()> handler) {
   timing_ = true;
-  timer_.Set(environment_.queue.get(), at, Tag([this, handler = std::move(handler)](bool) {
-               timing_ = false;
-               handler();
-             }));
+  SetAlarm(timer_, delay, [this, handler = std::move(handler)](bool) {
+    timing_ = false;
+    handler();
+  });
 }
 
 void Call::CancelTimer() {

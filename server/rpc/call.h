@@ -19,6 +19,7 @@
 #include "server/metrics/metrics.h"
 #include "server/metrics/refusal.h"
 #include "server/rpc/call_registry.h"
+#include "server/rpc/pacer.h"
 #include "server/rpc/queue_waiter.h"
 #include "server/rpc/service.h"
 #include "server/rpc/session.h"
@@ -51,6 +52,7 @@ struct CallEnvironment {
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::unique_ptr<QueueWaiter> waiter;
   std::atomic<int> unanswered_calls = 0;  // Of those with one message and one reply.
+  Pacer pacer;
   CallRegistry registry;
   std::atomic<uint64_t> next_request_id;
 };
@@ -103,7 +105,9 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status ReserveBuffers(int64_t bytes);
   void ReleaseBuffers() { buffer_leases_.clear(); }
 
-  // The call's one timer. `handler` also runs, early, after CancelTimer().
+  // Puts an event on the queue after `delay`, or early once `alarm` is cancelled.
+  void SetAlarm(grpc::Alarm& alarm, absl::Duration delay, std::function<void(bool ok)> handler);
+  // The timer for stalls. `handler` also runs, early, after CancelTimer().
   void SetTimer(absl::Duration delay, std::function<void()> handler);
   void CancelTimer();
   bool timing() const { return timing_; }

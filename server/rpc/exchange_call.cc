@@ -44,6 +44,7 @@ void ExchangeCall::OnMessage(bool ok) {
   if (status.ok() && repeats()) status = Authenticate();  // Its token may have been withdrawn.
   if (status.ok()) status = Receive(message);
   if (status.ok()) {
+    if (Computes(method())) environment_.pacer.NoteShortCall(environment_.clock.Now());
     phase_ = Phase::kComputing;
   } else {
     end_ = status;

@@ -31,6 +31,7 @@ namespace {
 
 constexpr int kMinPollingThreads = 2;
 constexpr int kMaxPollingThreads = 8;
+constexpr double kPacedBytesPerSecondPerThread = 384 << 20;  // About half of what one can move.
 constexpr std::string_view kUnixScheme = "unix:";
 constexpr int kMaxReflectionThreads = 8;
 constexpr int64_t kDefaultBufferBytes = int64_t{2} << 30;
@@ -123,6 +124,7 @@ class QueueServer final : public RpcServer {
       environment_.advertised_address = address_;
     const int cpus = AvailableCpus();
     const int threads = std::clamp(cpus, kMinPollingThreads, kMaxPollingThreads);
+    environment_.pacer.SetRate(threads * kPacedBytesPerSecondPerThread);
     environment_.waiter =
         std::make_unique<QueueWaiter>(*environment_.queue, QueueWaiter::SpinTimeFor(cpus), threads);
     for (int i = 0; i < threads; ++i) {

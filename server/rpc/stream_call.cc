@@ -1,6 +1,7 @@
 // AttendStream on gRPC: keeps one read, one write and one timer going for a StreamSession.
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "server/rpc/call.h"
 #include "server/rpc/stream_session.h"
@@ -21,6 +22,7 @@ class AttendStreamCall final : public Call {
 
   void Advance() override {
     if (!status_) AdvanceSession();
+    if (read_is_due_ && (!paused_ || status_)) Read();
     if (status_ && !writing_) return Finish();
     if (!timing()) WatchForStall();
   }
@@ -33,7 +35,7 @@ class AttendStreamCall final : public Call {
     if (session_->awaits_header() && environment_.registry.phase() >= ServingPhase::kClosing) {
       session_->Abort(ServerStopping());
     }
-    if (!writing_ && session_->NextReply(reply_)) Write();
+    if (!writing_ && !paused_ && session_->NextReply(reply_)) Write();
     status_ = session_->Poll();
     if (!status_) return;
     give_up_at_ = environment_.clock.Now() + environment_.limits.stall_timeout;
@@ -46,6 +48,7 @@ class AttendStreamCall final : public Call {
   // Reading goes on after a failure: a client that is blocked in a write would never get to read
   // the status.
   void Read() {
+    read_is_due_ = false;
     stream_.Read(&request_, Tag([this](bool ok) {
       if (finished_) return;
       if (!ok) {
@@ -53,10 +56,12 @@ class AttendStreamCall final : public Call {
         if (!status_) session_->EndInput();
         return;
       }
+      Pace(request_);
+      read_is_due_ = true;
       v1::AttendStreamRequest message;
       const absl::Status parsed = fields_.Parse(request_, message);
       request_.Clear();
-      Read();  // The next message arrives while this one is copied to the device.
+      if (!paused_) Read();  // The next message arrives while this one is copied to the device.
       if (!status_) session_->Abort(parsed);
       if (!status_) session_->Receive(message);
       fields_.DropMessage();
@@ -65,10 +70,23 @@ class AttendStreamCall final : public Call {
 
   void Write() {
     writing_ = true;
-    stream_.Write(fields_.Serialize(reply_), Tag([this](bool ok) {
+    const grpc::ByteBuffer message = fields_.Serialize(reply_);
+    Pace(message);
+    stream_.Write(message, Tag([this](bool ok) {
                     writing_ = false;
                     if (!ok) session_->Abort(ClientGone());
                   }));
+  }
+
+  // May keep the next read and the next write from starting, for a while.
+  void Pace(const grpc::ByteBuffer& message) {
+    constexpr int64_t kLeastChargedBytes = 1 << 19;  // Small chunks don't each wait for a turn.
+    unpaced_bytes_ += static_cast<int64_t>(message.Length());
+    if (paused_ || unpaced_bytes_ < kLeastChargedBytes) return;
+    const absl::Duration pause =
+        environment_.pacer.Charge(environment_.clock.Now(), std::exchange(unpaced_bytes_, 0));
+    paused_ = pause > absl::ZeroDuration();
+    if (paused_) SetAlarm(pause_, pause, [this](bool) { paused_ = false; });
   }
 
   void WatchForStall() {
@@ -85,6 +103,7 @@ class AttendStreamCall final : public Call {
   void Finish() {
     finished_ = true;
     CancelTimer();
+    if (paused_) pause_.Cancel();
     stream_.Finish(ToGrpc(*status_), FinishTag([this](bool sent) {
                      if (may_be_gone_) Record(sent ? *status_ : ClientGone());
                    }));
@@ -95,6 +114,10 @@ class AttendStreamCall final : public Call {
   std::optional<StreamSession> session_;
   std::optional<absl::Status> status_;  // Final. Waits here for the write in flight.
   absl::Time give_up_at_ = absl::InfiniteFuture();
+  grpc::Alarm pause_;
+  int64_t unpaced_bytes_ = -Pacer::kLongBytes;
+  bool paused_ = false;
+  bool read_is_due_ = false;
   bool input_ended_ = false;
   bool may_be_gone_ = false;
   bool writing_ = false;

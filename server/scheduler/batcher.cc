@@ -220,7 +220,9 @@ void Batcher::Start(Worker& worker, const Batch& batch) {
 
 void Batcher::Watch(Worker& worker, const Batch& batch) {
   Running launch = {.batch = batch, .start = clock_.Now()};
-  for (const auto& [task, slice] : batch) launch.cost += task->plan_.Cost(slice);
+  for (const auto& [task, slice] : batch) {
+    launch.cost += task->plan_.WorstCost(slice, options_.launch_size);
+  }
   const absl::MutexLock lock(&mutex_);
   double cost = launch.cost;
   for (const auto& [other_worker, other] : running_) cost += other.cost;

@@ -99,6 +99,23 @@ void WorkPlan::Bind(const Operation& operation, const BackwardBuffers& buffers,
   std::visit(share_out, segments_);
 }
 
+double WorkPlan::WorstCost(Slice slice, const LaunchSize& size) const {
+  double cost = Cost(slice);
+  if (std::holds_alternative<std::vector<Segment>>(segments_)) return cost;
+  const auto cost_of_first = [&](size_t part, int32_t tokens) {
+    return Visit(part, [&](const auto& s) { return CostOfFirst(s, parts_[part].kernel, tokens); });
+  };
+  const Position last = Locate(slice.end - 1);
+  for (size_t part = Locate(slice.begin).part; part <= last.part; ++part) {
+    const Tiling& tiling = parts_[part].tiling;
+    const double item = cost_of_first(part, Min(tiling.tile, tiling.tokens)) / tiling.items;
+    cost = std::max(cost, item * static_cast<double>(size.tiles));
+  }
+  const Tiling& tiling = parts_[last.part].tiling;
+  const bool starts_last = last.tokens.begin / tiling.tile < slice.end - slice.begin;
+  return cost + (starts_last ? cost_of_first(last.part, tiling.tokens) : 0);
+}
+
 Rows WorkPlan::RowsOf(int64_t blocks) const {
   if (blocks == 0) return {};
   const Position last = Locate(blocks - 1);

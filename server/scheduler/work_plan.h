@@ -51,6 +51,10 @@ class WorkPlan {
   // what a tiled kernel spends on them.
   double Cost(Slice slice) const { return CostBefore(slice.end) - CostBefore(slice.begin); }
 
+  // The same at the worst, on a device of this size. A backward slice lasts as long as its longest
+  // item, which visits all rows, and may first run the softmax of its whole sequences again.
+  double WorstCost(Slice slice, const LaunchSize& size) const;
+
   // How far the outputs are final after the first `blocks` blocks.
   Rows RowsOf(int64_t blocks) const;
 

@@ -23,7 +23,7 @@ constexpr int kDefaultWorkers = 2;                // One prepares its launch whi
 constexpr double kDefaultMaxRequestFlops = 1e16;  // A million causal tokens of 32 heads, d 128.
 constexpr double kLaunchFlopsPerSm = 1e10;        // A few milliseconds on tensor cores.
 constexpr int64_t kLaunchTilesPerSm = 4;
-// One wave of tiles, or about half a millisecond.
+// One wave of tiles, or about half a millisecond of the forward pass.
 constexpr double kBriefLaunchFlopsPerSm = 2.5e9;
 constexpr int64_t kBriefLaunchTilesPerSm = 1;
 constexpr int kStagingLanes = 8;

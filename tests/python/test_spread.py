@@ -161,6 +161,14 @@ def test_only_the_part_that_was_lost_is_sent_again(api, proxy, cpu_client, small
     assert_same_bits(result, cpu_client.attention(*qkv, transport="unary"))
 
 
+def test_a_part_that_grpc_resets_is_sent_again(api, proxy, cpu_client, small_parts):
+    qkv = random_qkv(**SHAPE)
+    proxy.faults.append("reset")
+    with api.Client(proxy.address, connections=3) as client:
+        assert_same_bits(client.attention(*qkv), cpu_client.attention(*qkv, transport="unary"))
+    assert proxy.calls[small_parts] == 4
+
+
 def test_a_part_that_fails_ends_the_others(api, proxy, small_parts):
     proxy.faults.extend(["hold request", "hold reply", "refuse"])
     with api.Client(proxy.address, connections=3) as client, fails(Code.INTERNAL, "refused"):

@@ -94,6 +94,18 @@ TEST(BackwardJob, ASliceFillsTheDeviceWithKeyTilesAndOnlyAFirstOneSharesALaunch)
   EXPECT_EQ(first->stats().batch_size, 1);
 }
 
+TEST(BackwardJob, ALaunchOfOneLongItemHasTheTimeOfADeviceFullOfThem) {
+  const BackwardCase c = BackwardOf(RandomCase({.q_len = 4000, .kv_len = 16, .head_dim = 32}));
+  Rig rig({.launch_size = {.flops = 2.0 * 5 * 32 * 4000 * 16, .tiles = 10}});
+  const auto job = rig.scheduler->Admit(c.problem(), {}).value();
+  EXPECT_TRUE(job->Write(WholeInputs(c)).ok());
+  for (const size_t failures : {0, 1}) {
+    rig.clock.Advance(9 * Rig::kLaunchTimeout);
+    rig.device().batcher().CheckLaunches();
+    EXPECT_EQ(rig.device_failures.size(), failures);
+  }
+}
+
 TEST(BackwardJob, AdmissionCountsItsFlopsAndAllItsTensors) {
   const ProblemSpec spec = MakeSpec({.q_len = 128, .kv_len = 128});
   const BackwardProblem problem = BackwardProblem::Create(MakeBackwardSpec(spec)).value();

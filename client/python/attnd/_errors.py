@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import grpc
 
 _PUSHBACK_TRAILER = "grpc-retry-pushback-ms"
+_PROTOCOL_RESET = re.compile(r"RST_STREAM.*error code 1\b")
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -63,6 +64,9 @@ class CallError(Exception):
     def from_status(
         code: grpc.StatusCode, details: str | None, trailers: Iterable[tuple[str, object]]
     ) -> CallError:
+        # gRPC 1.51 does this to a stream that closes its side just after its window has shrunk.
+        if code == grpc.StatusCode.INTERNAL and _PROTOCOL_RESET.search(details or ""):
+            code = grpc.StatusCode.UNAVAILABLE
         delay_ms = next((str(value) for key, value in trailers if key == _PUSHBACK_TRAILER), "")
         # By gRPC's convention, a negative delay means "don't".
         return CallError(code, details or "", int(delay_ms) / 1000 if delay_ms.isdigit() else None)
