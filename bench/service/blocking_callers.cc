@@ -26,7 +26,8 @@ class BlockingCaller : public Caller {
   void Prepare(const Done& done) override {
     ready_ = [done](bool) { Done{done}(); };  // The copy outlives the next assignment.
     alarm_ = std::make_unique<grpc::Alarm>();
-    alarm_->Set(&queue_, gpr_now(GPR_CLOCK_MONOTONIC), &ready_);
+    // The present time would be rounded up, and the thread would sleep for a millisecond.
+    alarm_->Set(&queue_, gpr_time_0(GPR_CLOCK_MONOTONIC), &ready_);
   }
 
  protected:

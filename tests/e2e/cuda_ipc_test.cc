@@ -241,7 +241,8 @@ TEST(IpcCaller, DISABLED_CallsUntilItIsKilled) {
 TEST_P(OverIpc, ACallerThatDiesInACallHarmsNoOther) {
   Process caller(
       {ProgramPath("e2e_test"), "--gtest_also_run_disabled_tests", "--gtest_filter=IpcCaller.*"},
-      {.environment = {kCallerServerVariable + ("=" + host_->server->address())}});
+      {.environment = {kCallerServerVariable + ("=" + host_->server->address()),
+                       "GTEST_TOTAL_SHARDS=1", "GTEST_SHARD_INDEX=0"}});
   ASSERT_TRUE(caller.AwaitLine("called")) << caller.Wait().out;
   absl::SleepFor(absl::Milliseconds(3));  // Into the next call's kernel.
   kill(caller.pid(), SIGKILL);
