@@ -39,10 +39,9 @@ struct Block {
   static constexpr int kItemSlots = 4;
 
   ATTND_DEVICE void InitBarriers() {
-    constexpr int kWarps = kWarpgroupSize / kWarpSize;
-    for (Ring<1>& ring : q_rings) ring.Init(kWarps);
-    k_ring.Init(Tiling::kConsumers * kWarps);
-    v_ring.Init(Tiling::kConsumers * kWarps);
+    for (Ring<1>& ring : q_rings) ring.Init(kWarpgroupSize);
+    k_ring.Init(Tiling::kConsumers * kWarpgroupSize);
+    v_ring.Init(Tiling::kConsumers * kWarpgroupSize);
     items.Init();
     ptx::fence_proxy_async();
   }

@@ -41,14 +41,6 @@ class Barrier {
         : "memory");
   }
 
-  // One arrival for a whole warp.
-  ATTND_DEVICE void ArriveAsWarp() {
-    asm volatile(
-        "{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff;\n"
-        "@chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(SharedAddress(&state_))
-        : "memory");
-  }
-
   // Arrives, and makes the phase also wait for copies that fill each Tile.
   template <typename... Tile>
   ATTND_DEVICE void ArriveExpecting() {
@@ -108,10 +100,10 @@ ATTND_DEVICE void AcquireTensorMap(const CUtensorMap& map) {
 template <int kStages>
 class Ring {
  public:
-  ATTND_DEVICE void Init(int reading_warps) {
+  ATTND_DEVICE void Init(int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].Init(1);
-      empty_[stage].Init(reading_warps);
+      empty_[stage].Init(readers);
     }
   }
 
@@ -123,8 +115,9 @@ class Ring {
 
   ATTND_DEVICE void AwaitFull(uint32_t use) { full_[use % kStages].Await(use / kStages); }
 
-  // Called by each reading warp as a whole.
-  ATTND_DEVICE void Release(uint32_t use) { empty_[use % kStages].ArriveAsWarp(); }
+  // Called by each reading thread. One arrival for a whole warp is no faster, and hides the others'
+  // reads from compute-sanitizer's racecheck.
+  ATTND_DEVICE void Release(uint32_t use) { empty_[use % kStages].Arrive(); }
 
  private:
   Barrier full_[kStages];

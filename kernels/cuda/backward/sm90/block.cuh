@@ -36,14 +36,13 @@ struct FusedBlock {
   static constexpr int kItemSlots = 5;
 
   ATTND_DEVICE void InitBarriers() {
-    constexpr int kWarps = sm90::kWarpgroupSize / kWarpSize;
-    k_ring.Init(kConsumers * kWarps);
-    v_ring.Init(kConsumers * kWarps);
-    q_ring.Init(kConsumers * kWarps);
-    dout_ring.Init(kConsumers * kWarps);
-    ds_ready.Init(kConsumers * kWarps);
+    k_ring.Init(kConsumers * sm90::kWarpgroupSize);
+    v_ring.Init(kConsumers * sm90::kWarpgroupSize);
+    q_ring.Init(kConsumers * sm90::kWarpgroupSize);
+    dout_ring.Init(kConsumers * sm90::kWarpgroupSize);
+    ds_ready.Init(kConsumers * sm90::kWarpgroupSize);
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      dq_ready[consumer].Init(kWarps);
+      dq_ready[consumer].Init(sm90::kWarpgroupSize);
       dq_taken[consumer].Init(1);
       sums_fetched[consumer].Init(1);
     }

@@ -86,7 +86,7 @@ class FusedConsumer {
     block_.ds[use_ % 2].Store(row_, ds_);
     p_.Round(p);
     FenceStores();
-    block_.ds_ready.ArriveAsWarp();
+    block_.ds_ready.Arrive();
   }
 
   ATTND_DEVICE bool HasCoarseRow() const {
@@ -156,7 +156,7 @@ class FusedConsumer {
       StoreSums(dq, own_sums());
     }
     FenceStores();
-    block_.dq_ready[index_].ArriveAsWarp();
+    block_.dq_ready[index_].Arrive();
   }
 
   ATTND_DEVICE void AddFetchedSums(Accumulator<kBlockRows>& dq) {
@@ -183,11 +183,8 @@ class FusedConsumer {
     sm90::Pin(dv_);
   }
 
-  // Before wgmma or TMA may read what this warp has stored in shared memory.
-  ATTND_DEVICE static void FenceStores() {
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    __syncwarp();
-  }
+  // Before wgmma or TMA may read what this thread has stored in shared memory.
+  ATTND_DEVICE static void FenceStores() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
   ATTND_DEVICE typename Block::KeyTile& k() const { return block_.k[item_ % 2]; }
   ATTND_DEVICE int stage() const { return use_ % Block::kStages; }
