@@ -24,6 +24,7 @@ struct Tiling {
 
 inline const Segment& ForwardOf(const Segment& segment) { return segment; }
 inline const Segment& ForwardOf(const BackwardSegment& segment) { return segment.forward; }
+const Segment& ForwardOf(Segment&& segment) = delete;
 
 Tiling TilingOf(const Segment& segment, const KernelPlan& kernel);
 Tiling TilingOf(const BackwardSegment& segment, const KernelPlan& kernel);
