@@ -139,7 +139,7 @@ with attnd.Client(sys.argv[1]) as client:
         cache.release()
         client.close()
         os._exit(0)
-    os.waitpid(pid, 0)
+    assert os.waitpid(pid, 0)[1] == 0
     print(cache.info().lengths)
 """
 
@@ -150,3 +150,27 @@ def test_a_forked_process_is_refused_and_leaves_the_parents_caches_alone(cpu_add
     *refusals, lengths = output.splitlines()
     assert ["before a fork" in each for each in refusals] == [True, True]
     assert lengths == "[1]"
+
+
+FORKS = """
+import os, sys, time
+import numpy as np
+import attnd
+
+x = np.ones((1, 1, 1, 8), np.float32)
+with attnd.Client(sys.argv[1]) as client:
+    cache = client.create_cache(layers=1, kv_heads=1, head_dim=8, dtype="float32")
+    for _ in range(20):
+        cache.append(0, x, x)
+        if (pid := os.fork()) == 0:
+            time.sleep(0.02)  # Lets grpcio's threads start.
+            os._exit(0)
+        assert os.waitpid(pid, 0)[1] == 0
+    assert cache.info().lengths == [20]
+"""
+
+
+def test_no_idle_stream_is_left_open_for_a_child_to_crash_on(proxy):
+    command = [sys.executable, "-c", FORKS, proxy.address]
+    subprocess.run(command, check=True, timeout=PATIENCE_SECONDS)
+    assert proxy.calls["BatchStream"] == 20

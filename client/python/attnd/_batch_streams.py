@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 
 import grpc
 
@@ -17,10 +19,12 @@ _MAX_STREAMS = 16  # Each takes one of the server's max_streams, and in Client a
 class BatchStreams:
     """A stream runs one batch at a time, so callers that overlap each borrow their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, blocking: bool) -> None:
         self._lock = threading.Lock()
         self._idle: list[tuple[Link, Dialogue]] = []
         self._borrowed = 0
+        if blocking:  # Only its own loop may cancel a stream of asyncio's.
+            _blocking.add(self)
 
     async def exchange(self, link: Link, batch: bytes, deadline: Deadline) -> bytes:
         """Sends a serialized batch, and returns its reply."""
@@ -62,3 +66,16 @@ class BatchStreams:
                 stream = link.dialogue("BatchStream")
             self._borrowed += 1
             return stream
+
+
+_blocking = weakref.WeakSet[BatchStreams]()
+
+
+def _close_idle_streams() -> None:
+    """A child that inherits an open stream can crash in grpcio's threads, whatever it does."""
+    for streams in list(_blocking):
+        streams.close_idle()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_idle_streams, after_in_child=_blocking.clear)

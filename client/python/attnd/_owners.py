@@ -11,6 +11,7 @@ import grpc
 
 from attnd import _address
 from attnd._batch_streams import BatchStreams
+from attnd._blocking import BLOCKING
 from attnd._credentials import Credentials
 from attnd._deadline import Deadline
 from attnd._endpoint import Endpoint, Settings, limits_of
@@ -34,7 +35,7 @@ class Owner:
         self.endpoint = endpoint
         endpoint.boot_id = info.boot_id
         self.message_bytes = limits_of(info).message_bytes
-        self.streams = BatchStreams()
+        self.streams = BatchStreams(blocking=endpoint.settings.runtime is BLOCKING)
         self.leases = Leases(endpoint, self.message_bytes, on_idle=self.streams.close_idle)
         self.caches = weakref.WeakSet[object]()  # Lost ones too, which still have to learn why.
         self.found_at = time.monotonic()
