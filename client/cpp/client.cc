@@ -67,14 +67,23 @@ absl::StatusOr<Problem> Validate(const Request& request) {
 }
 
 absl::StatusOr<BackwardProblem> ValidateBackward(const BackwardRequest& request) {
-  ATTND_ASSIGN_OR_RETURN(
-      BackwardProblem problem,
-      BackwardProblem::Create({ProblemOf(request.forward), request.dout.spec, request.out.spec,
-                               request.lse.spec, request.deterministic}));
+  BackwardSpec spec = {.forward = ProblemOf(request.forward),
+                       .dout = request.dout.spec,
+                       .out = request.out.spec,
+                       .lse = request.lse.spec,
+                       .deterministic = request.deterministic,
+                       .bias_gradient = request.bias_gradient};
+  if (request.dlse) spec.dlse = request.dlse->spec;
+  ATTND_ASSIGN_OR_RETURN(BackwardProblem problem, BackwardProblem::Create(std::move(spec)));
+  if (!request.bias_gradient && !request.into.dbias.empty()) {
+    return absl::InvalidArgumentError(
+        "into.dbias: got a place, expected none without bias_gradient");
+  }
   ATTND_RETURN_IF_ERROR(CheckForwardData(request.forward));
   ATTND_RETURN_IF_ERROR(CheckData("dout", request.dout));
   ATTND_RETURN_IF_ERROR(CheckData("out", request.out));
   ATTND_RETURN_IF_ERROR(CheckData("lse", request.lse));
+  if (request.dlse) ATTND_RETURN_IF_ERROR(CheckData("dlse", *request.dlse));
   return problem;
 }
 

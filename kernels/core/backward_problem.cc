@@ -29,11 +29,22 @@ absl::StatusOr<BackwardProblem> BackwardProblem::Create(BackwardSpec spec) {
   ATTND_RETURN_IF_ERROR(CheckLike("dout", spec.dout, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("out", spec.out, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("lse", spec.lse, forward.lse_spec()));
+  if (spec.dlse) ATTND_RETURN_IF_ERROR(CheckLike("dlse", *spec.dlse, forward.lse_spec()));
+  const std::optional<TensorSpec>& bias = forward.spec().bias;
+  if (spec.bias_gradient && !bias) {
+    return absl::InvalidArgumentError("bias: got nothing, expected one with bias_gradient");
+  }
 
+  problem.bias_gradient_ = spec.bias_gradient;
   problem.deterministic_ = spec.deterministic;
   const TensorBytes& bytes = forward.bytes();
   problem.bytes_ = {
       .forward = bytes, .dout = bytes.out, .dq = bytes.q, .dk = bytes.k, .dv = bytes.v};
+  if (spec.dlse) problem.bytes_.dlse = bytes.lse;
+  if (spec.bias_gradient) {
+    problem.bytes_.dbias = bytes.bias;
+    problem.bytes_.bias_sums = bytes.bias / SizeOf(bias->dtype) * SizeOf(DType::kFloat32);
+  }
   problem.dsinks_ = {
       DType::kFloat32,
       {DimensionsOf(forward.spec()).batch, std::ssize(forward.spec().options.sinks)}};

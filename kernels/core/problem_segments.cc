@@ -79,6 +79,17 @@ Band MakeBand(const AttentionOptions& options, const Run& run) {
           .sink_end = static_cast<int32_t>(std::clamp<int64_t>(sink_end, 0, run.kv_len))};
 }
 
+Dropout MakeDropout(const AttentionOptions& options, const Run& run) {
+  if (options.dropout == 0) return {};
+  const int64_t k_offset = OffsetOf(options.k_offset, run.first_sequence, 0);
+  Dropout dropout = Dropout::Of(options.dropout, options.seed.value_or(0));
+  dropout.first_sequence = static_cast<uint32_t>(options.first_sequence + run.first_sequence);
+  dropout.first_head = static_cast<uint32_t>(options.first_head);
+  dropout.first_row = static_cast<uint32_t>(k_offset + ShiftOf(options, run));
+  dropout.first_key = static_cast<uint32_t>(k_offset);
+  return dropout;
+}
+
 Scoring MakeScoring(const ProblemSpec& spec, const Dimensions& dims, const Buffers& buffers,
                     const Run& run) {
   const AttentionOptions& options = spec.options;
@@ -93,7 +104,8 @@ Scoring MakeScoring(const ProblemSpec& spec, const Dimensions& dims, const Buffe
           .bias = BroadcastView(spec.bias, buffers.bias, run.first_sequence),
           .mask = BroadcastView(spec.mask, buffers.mask, run.first_sequence),
           .band = MakeBand(options, run),
-          .sinks = options.sinks.empty() ? nullptr : buffers.sinks};
+          .sinks = options.sinks.empty() ? nullptr : buffers.sinks,
+          .dropout = MakeDropout(options, run)};
 }
 
 Segment MakeSegment(const ProblemSpec& spec, const Dimensions& dims, const Buffers& buffers,
@@ -191,10 +203,30 @@ std::vector<BackwardSegment> BackwardProblem::Segments(const BackwardBuffers& bu
   const ProblemSpec& spec = forward_.spec();
   const Dimensions dims = DimensionsOf(spec);
   std::vector<BackwardSegment> segments;
-  ForEachRun(spec.options, dims, [&](const Run& run) {
+  const auto add = [&](const Run& run) {
     segments.push_back(MakeBackwardSegment(spec, dims, buffers, run));
-    segments.back().deterministic = deterministic_;
-  });
+    BackwardSegment& segment = segments.back();
+    segment.deterministic = deterministic_;
+    if (bytes_.dlse > 0) {
+      segment.dlse = DenseView<const void>(buffers.dlse, DType::kFloat32, run.first_query,
+                                           run.q_len, dims.heads, 1);
+    }
+    if (bytes_.dbias > 0) {
+      segment.bias_sums = {
+          .all = buffers.bias_sums,
+          .own = buffers.bias_sums + run.first_sequence * segment.forward.scoring.bias.batch_stride,
+          .elements = bytes_.bias_sums / SizeOf(DType::kFloat32),
+          .dbias = buffers.dbias,
+          .first_segment = run.first_sequence == 0,
+          .last_segment = run.first_sequence + run.sequences >= dims.batch};
+    }
+  };
+  if (dims.batch > 0) {
+    ForEachRun(spec.options, dims, add);
+  } else {  // The only output is dbias. One empty sequence sets it to 0.
+    add(Run{0, 1, 0, 0, 0, 0});
+    segments.back().dsinks = nullptr;
+  }
   return segments;
 }
 
@@ -215,7 +247,15 @@ Buffers PlaceholderBuffers() {
 BackwardBuffers PlaceholderBackwardBuffers() {
   const Buffers forward = PlaceholderBuffers();
   float* const p = forward.lse;
-  return {.forward = forward, .dout = p, .dq = p, .dk = p, .dv = p, .dsinks = p};
+  return {.forward = forward,
+          .dout = p,
+          .dq = p,
+          .dk = p,
+          .dv = p,
+          .dsinks = p,
+          .dlse = p,
+          .dbias = p,
+          .bias_sums = p};
 }
 
 }  // namespace attnd

@@ -12,6 +12,7 @@
 #include "attnd/kernels/problem.h"
 #include "attnd/kernels/status_macros.h"
 #include "hwy/aligned_allocator.h"
+#include "kernels/core/bias_shares.h"
 #include "kernels/core/part_checks.h"
 #include "kernels/core/thread_pool.h"
 #include "kernels/cpu/backward/schedule.h"
@@ -141,6 +142,9 @@ class Engine final : public CpuAttention {
       const bool last_part = task.segment->keys.end == task.segment->forward.kv_len;
       if (schedule.End(index) && last_part) kernel_.finish_rows(task);
     });
+    for (const BackwardSegment* part : parts) {
+      if (part->bias_sums.all != nullptr) SumBiasGradient(*part, memory);
+    }
     return absl::OkStatus();
   }
 
@@ -156,6 +160,23 @@ class Engine final : public CpuAttention {
       std::fill_n(backward_workspaces_.get(), threads_ * kBackwardThreadFloats, 0.0f);
     }
     return backward_workspaces_.get();
+  }
+
+  void SumBiasGradient(const BackwardSegment& part, float* memory)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const ScoreView& bias = part.forward.scoring.bias;
+    const std::span sums(part.bias_sums.all, part.bias_sums.elements);
+    if (part.ClearsBiasSums()) std::ranges::fill(sums, 0.0f);
+    const BiasAxis sequences = {part.sequences, 1, bias.batch_stride == 0};
+    const BiasAxis kv_heads = {{0, part.forward.kv_heads}, 1, bias.head_stride == 0};
+    const BiasAxis keys = {part.keys, kTileKeys, bias.key_stride == 0};
+    const int64_t tasks = sequences.shares() * kv_heads.shares() * keys.shares();
+    pool_.ForEach(tasks, UsefulThreads(Flops(part), threads_), [&](int64_t index, int thread) {
+      const BiasTask task = {&part, sequences.TakeShare(index), kv_heads.TakeShare(index),
+                             keys.TakeShare(index)};
+      kernel_.sum_bias_gradient(task, tile_unit_, memory + thread * kBackwardThreadFloats);
+    });
+    if (part.RoundsBiasSums()) FromFloat(bias.dtype, sums, part.bias_sums.dbias);
   }
 
   int64_t WaveTasks() const { return threads_ * kWaveTasksPerThread; }

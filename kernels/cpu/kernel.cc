@@ -14,7 +14,9 @@
 // Only after foreach_target.h:
 #include "hwy/highway.h"
 #include "kernels/cpu/amx/products-inl.h"
+#include "kernels/cpu/backward/bias-inl.h"
 #include "kernels/cpu/backward/loops-inl.h"
+#include "kernels/cpu/dropout-inl.h"
 #include "kernels/cpu/epilogue-inl.h"
 #include "kernels/cpu/panel-inl.h"
 #include "kernels/cpu/products-inl.h"
@@ -113,6 +115,10 @@ void AttendWith(const Task& task, float* memory, const Unit&... unit) {
       ScoreTile(task, panel, seen, scores)
           .ApplyOptions(memory + layout.addend_rows, memory + layout.addend);
       UpdateSoftmax(panel, scores, seen.keys.size());
+      if (segment.scoring.dropout.active()) {
+        FindDropoutFactors(task, panel, seen.keys, memory + layout.addend);
+        MultiplyTile(panel, seen.keys, memory + layout.addend, scores);
+      }
       products.Accumulate(panel, seen.keys, scores);
     }
   }
@@ -138,7 +144,8 @@ Kernel TargetKernel() {
           .attend = Attend,
           .merge = MergeSplits,
           .differentiate = Differentiate,
-          .finish_rows = FinishRows};
+          .finish_rows = FinishRows,
+          .sum_bias_gradient = SumBiasGradient};
 }
 
 }  // namespace attnd::cpu::HWY_NAMESPACE

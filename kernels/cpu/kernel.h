@@ -20,6 +20,8 @@ struct Kernel {
   void (*differentiate)(const BackwardTask& task, const TileUnit* unit, float* memory);
   // Writes dq and dsinks of the task's KV head, once all of its keys are done.
   void (*finish_rows)(const BackwardTask& task);
+  // Adds to the sums of the bias's gradient, after `differentiate` and in the same kind of memory.
+  void (*sum_bias_gradient)(const BiasTask& task, const TileUnit* unit, float* memory);
 };
 
 // Returns the kernel for the widest instruction set that this CPU has.

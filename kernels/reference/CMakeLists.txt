@@ -5,5 +5,5 @@ attnd_folder(attnd_kernels_reference INSTALL kernels
   FRIEND_OF attnd_kernels_core)
 
 # Honours `#pragma omp simd`, and needs no OpenMP library.
-set_source_files_properties(differentiator.cc materializer.cc
+set_source_files_properties(backward_reference.cc differentiator.cc materializer.cc
                             PROPERTIES COMPILE_OPTIONS "-O3;-fopenmp-simd")

@@ -14,6 +14,8 @@ struct RowInputs {
   int64_t slot;  // query * group + the head's place in its group.
   const std::vector<int64_t>& keys;
   const std::vector<float>&q, &dout, &k, &v;
+  float dlse;
+  int64_t bias_row, bias_key_stride;  // These say where the row lies in the KV head's run of dbias.
 };
 
 std::vector<float> Absolute(std::vector<float> values) {
@@ -52,8 +54,14 @@ struct Chain {
       round(ds);
     };
     step([&](size_t i) { return Dot(dout.data(), &in.v[in.keys[i] * dout.size()], dout.size()); });
-    const T delta = std::inner_product(p.begin(), p.end(), ds.begin(), T{0});
+    if (const std::vector<T>& factors = softmax.dropout_factors; !factors.empty()) {
+      step([&](size_t i) { return ds[i] * factors[i]; });
+    }
+    const T delta = std::inner_product(p.begin(), p.end(), ds.begin(), T{0}) + sign * in.dlse;
     step([&](size_t i) { return p[i] * (ds[i] + sign * delta); });
+    for (size_t i = 0; i < ds.size() && !sums.dbias.empty(); ++i) {
+      sums.dbias[in.bias_row + in.keys[i] * in.bias_key_stride] += ds[i];
+    }
     if (const std::vector<T>& t = softmax.tanh; !t.empty()) {
       step([&](size_t i) { return ds[i] * (1 + sign * t[i] * t[i]); });
     }
@@ -63,7 +71,7 @@ struct Chain {
         ds, in.keys, in.k.data(), [](float x) { return x; },
         std::span(sums.dq).subspan(in.slot * q.size(), q.size()));
     AddOuterProduct(ds, in.keys, q, sums.dk);
-    AddOuterProduct(p, in.keys, dout, sums.dv);
+    AddOuterProduct(softmax.weights_of_v(), in.keys, dout, sums.dv);
     if (!sums.dsinks.empty())
       sums.dsinks[in.slot % sums.dsinks.size()] += sign * softmax.sink * delta;
   }
@@ -72,20 +80,21 @@ struct Chain {
 template <typename T>
 PerGradient<std::vector<T>> Zeros(const PerGradient<int64_t>& sizes) {
   using Values = std::vector<T>;
-  return {Values(sizes.dq), Values(sizes.dk), Values(sizes.dv), Values(sizes.dsinks)};
+  return {Values(sizes.dq), Values(sizes.dk), Values(sizes.dv), Values(sizes.dsinks),
+          Values(sizes.dbias)};
 }
 
 }  // namespace
 
-HeadGradients Differentiate(const Problem& problem, const BackwardBuffers& buffers,
+HeadGradients Differentiate(const BackwardProblem& problem, const BackwardBuffers& buffers,
                             const Dimensions& dims, int64_t head, bool with_slack) {
-  const ProblemSpec& spec = problem.spec();
+  const ProblemSpec& spec = problem.forward().spec();
   const int64_t sequence = head / dims.kv_heads;
   const int64_t kv_head = head % dims.kv_heads;
   const int64_t group = dims.heads / dims.kv_heads;
   const int64_t d = dims.head_dim;
   const int64_t dv = dims.value_dim;
-  Materializer materializer(problem, buffers.forward, dims);
+  Materializer materializer(problem.forward(), buffers.forward, dims);
   materializer.LoadKvHead(sequence, kv_head);
   const std::vector<float>& k = materializer.k();
   const std::vector<float>& v = materializer.v();
@@ -94,8 +103,16 @@ HeadGradients Differentiate(const Problem& problem, const BackwardBuffers& buffe
   const int64_t first_row = first_query * dims.heads + kv_head * group;
   const int64_t first_key = materializer.FirstKey(sequence) * dims.kv_heads + kv_head;
 
+  // Without dbias, an empty tensor stands in for the bias.
+  const TensorSpec bias =
+      problem.bias_gradient() && spec.bias ? *spec.bias : TensorSpec{.shape = {0}};
+  const auto [bias_batch, bias_heads, bias_rows, bias_keys] = ScoreShape(bias);
+  const int64_t first_bias = FirstOfScoreRow(bias, {sequence, 0, kv_head * group});
+  const int64_t bias_key_stride = bias_keys == 1 ? 0 : 1;
+
   const PerGradient<int64_t> sizes = {slots * d, std::ssize(k), std::ssize(v),
-                                      spec.options.sinks.empty() ? 0 : group};
+                                      spec.options.sinks.empty() ? 0 : group,
+                                      std::min(bias_heads, group) * bias_rows * bias_keys};
   const double scale = spec.options.scale.value_or(1 / std::sqrt(d));
   Chain<double> exact = {scale, -1, Zeros<double>(sizes)};
   Chain<double> absolute = {std::abs(scale), 1, Zeros<double>(sizes)};
@@ -115,16 +132,19 @@ HeadGradients Differentiate(const Problem& problem, const BackwardBuffers& buffe
     const std::vector<int64_t>& keys = materializer.visible_keys();
     const std::vector<float>& q = materializer.q();
     Read(spec.q.dtype, buffers.dout, row.index * dv, dout);
+    const float dlse = problem.bytes().dlse > 0 ? buffers.dlse[row.index] : 0;
+    const int64_t bias_row = FirstOfScoreRow(bias, row) - first_bias;
     result.max_score = std::max(result.max_score, forward.max_score);
-    result.may_be_nan |=
-        forward.may_be_nan || std::isnan(forward.lse) || !AllFinite(q) || !AllFinite(dout);
+    result.may_be_nan |= forward.may_be_nan || std::isnan(forward.lse) || !AllFinite(q) ||
+                         !AllFinite(dout) || !std::isfinite(dlse);
 
-    exact.AddRow({slot, keys, q, dout, k, v}, materializer.softmax(), keep);
+    const RowInputs inputs = {slot, keys, q, dout, k, v, dlse, bias_row, bias_key_stride};
+    exact.AddRow(inputs, materializer.softmax(), keep);
     if (!with_slack) continue;
-    absolute.AddRow({slot, keys, Absolute(q), Absolute(dout), absolute_k, absolute_v},
+    absolute.AddRow({slot, keys, Absolute(q), Absolute(dout), absolute_k, absolute_v,
+                     std::abs(dlse), bias_row, bias_key_stride},
                     materializer.softmax(), keep);
-    rounded.AddRow({slot, keys, q, dout, k, v}, materializer.ComputeRounded(round, rounded_out),
-                   round);
+    rounded.AddRow(inputs, materializer.ComputeRounded(round, rounded_out), round);
   }
   for (std::vector<float>* sums : {&rounded.sums.dq, &rounded.sums.dk, &rounded.sums.dv})
     round(*sums);
@@ -148,6 +168,10 @@ HeadGradients Differentiate(const Problem& problem, const BackwardBuffers& buffe
                          rounded.sums.dv),
                    share({head * group, 0, group}, exact.sums.dsinks, absolute.sums.dsinks,
                          rounded.sums.dsinks)};
+  result.bias = {first_bias,
+                 std::move(exact.sums.dbias),
+                 std::move(absolute.sums.dbias),
+                 {rounded.sums.dbias.begin(), rounded.sums.dbias.end()}};
   return result;
 }
 

@@ -21,14 +21,22 @@ struct GradientShare {
   int64_t DenseIndex(int64_t i) const { return first + i / width * token_stride + i % width; }
 };
 
+// What some KV heads add to a run of dbias: exactly, on absolute values, and with every step
+// rounded.
+struct BiasShare {
+  int64_t first = 0;  // Where the run lies in the dense tensor.
+  std::vector<double> exact, absolute, rounded;
+};
+
 struct HeadGradients {
-  PerGradient<GradientShare> shares;
+  PerGradient<GradientShare> shares;  // Its dbias is empty, since other KV heads may add to that.
+  BiasShare bias;
   double max_score = 0;
   bool may_be_nan = false;  // An input is not finite, or a score is past float32's range.
 };
 
 // `head` is sequence * kv_heads + KV head. E and A are left 0 unless `with_slack`.
-HeadGradients Differentiate(const Problem& problem, const BackwardBuffers& buffers,
+HeadGradients Differentiate(const BackwardProblem& problem, const BackwardBuffers& buffers,
                             const Dimensions& dims, int64_t head, bool with_slack);
 
 }  // namespace attnd::reference

@@ -48,6 +48,22 @@ double LargestWeightyScore(const std::vector<double>& scores, double sink) {
 
 }  // namespace
 
+std::array<int64_t, 4> ScoreShape(const TensorSpec& spec) {
+  std::array<int64_t, 4> shape = {1, 1, 1, 1};
+  std::ranges::copy_backward(spec.shape, shape.end());
+  return shape;
+}
+
+int64_t FirstOfScoreRow(const TensorSpec& spec, const Row& row) {
+  const std::array<int64_t, 4> shape = ScoreShape(spec);
+  const std::array<int64_t, 4> place = {row.sequence, row.head, row.query, 0};
+  int64_t first = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    first = first * shape[axis] + (shape[axis] == 1 ? 0 : place[axis]);
+  }
+  return first;
+}
+
 double MaterializedFlops(const Problem& problem, const Dimensions& dims) {
   const std::vector<int64_t>& queries = problem.spec().options.cu_seqlens_q;
   const std::vector<int64_t>& keys = problem.spec().options.cu_seqlens_k;
@@ -106,15 +122,8 @@ void Materializer::LoadKvHead(int64_t sequence, int64_t kv_head) {
 // One value of bias or mask for each key.
 void Materializer::LoadScoreRow(const TensorSpec& spec, const void* data, const Row& row,
                                 std::vector<float>& values) const {
-  std::array<int64_t, 4> shape = {1, 1, 1, 1};
-  std::ranges::copy_backward(spec.shape, shape.end());
-  const std::array<int64_t, 4> place = {row.sequence, row.head, row.query, 0};
-  int64_t first = 0;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    first = first * shape[axis] + (shape[axis] == 1 ? 0 : place[axis]);
-  }
-  values.resize(std::min(shape.back(), kv_len_));
-  Read(spec.dtype, data, first, values);
+  values.resize(std::min(ScoreShape(spec).back(), kv_len_));
+  Read(spec.dtype, data, FirstOfScoreRow(spec, row), values);
   values.resize(kv_len_, values.empty() ? 0 : values.front());
 }
 
@@ -145,6 +154,21 @@ void Materializer::FindVisibleKeys(const Row& row) {
   }
   // A NaN in q meets the hidden keys too.
   if (visible_.empty() && !AllFinite(q_)) result_.may_be_nan = true;
+}
+
+void Materializer::FindDropoutFactors(const Row& row) {
+  dropout_factors_.clear();
+  if (options_.dropout == 0) return;
+  const Dropout dropout = Dropout::Of(options_.dropout, options_.seed.value_or(0));
+  const HeadCodes codes =
+      dropout.CodesOf(static_cast<int32_t>(options_.first_sequence + row.sequence),
+                      static_cast<int32_t>(options_.first_head + row.head));
+  const int64_t k_offset = ForSequence(options_.k_offset, row.sequence, 0);
+  const uint32_t row_code = codes.rows[static_cast<int32_t>(k_offset + distance_to_first_key_)];
+  for (const int64_t key : visible_) {
+    const bool kept = dropout.Keeps(row_code, codes.keys[static_cast<int32_t>(k_offset + key)]);
+    dropout_factors_.push_back(kept ? 1 / (1 - options_.dropout) : 0);
+  }
 }
 
 // Computes in T, and calls `round` wherever a framework would store a tensor. Returns lse.
@@ -181,9 +205,13 @@ T Materializer::Attend(Round&& round, RowSoftmax<T>& softmax, std::vector<T>& ou
   }
   const T lse = Softmax(weights, static_cast<T>(sink_), softmax.sink);
   round(weights);
+  softmax.dropout_factors.assign(dropout_factors_.begin(), dropout_factors_.end());
+  softmax.after_dropout = softmax.dropout_factors;
+  for (size_t i = 0; i < dropout_factors_.size(); ++i) softmax.after_dropout[i] *= weights[i];
+  round(softmax.after_dropout);
   out.resize(dims_.value_dim);
   WeightedSum<T>(
-      weights, visible_, v_.data(), [](float x) { return x; }, out);
+      softmax.weights_of_v(), visible_, v_.data(), [](float x) { return x; }, out);
   round(out);
   return lse;
 }
@@ -198,6 +226,7 @@ const RowResult& Materializer::Compute(const Row& row) {
 
   result_.may_be_nan = false;
   FindVisibleKeys(row);
+  FindDropoutFactors(row);
   result_.lse = Attend<double>([](std::vector<double>&) {}, softmax_, result_.out);
   return result_;
 }
@@ -214,7 +243,7 @@ RowSlack Materializer::ComputeSlack() {
   ComputeRounded(round, rounded);
 
   std::vector<float> magnitudes(dims_.value_dim);
-  const std::vector<float> weights(softmax_.weights.begin(), softmax_.weights.end());
+  const std::vector<float> weights(softmax_.weights_of_v().begin(), softmax_.weights_of_v().end());
   WeightedSum<float>(
       weights, visible_, v_.data(), [](float x) { return std::abs(x); }, magnitudes);
 

@@ -1,6 +1,7 @@
 // Ordinary attention, one row of the score matrix at a time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -36,6 +37,12 @@ struct RowSoftmax {
   std::vector<T> weights;
   std::vector<T> tanh;  // Of each score over the cap; empty without a cap.
   T sink = 0;           // The sink's weight.
+  // These are what dropout multiplies the weights by, and the products. Both are empty without it.
+  std::vector<T> dropout_factors, after_dropout;
+
+  const std::vector<T>& weights_of_v() const {
+    return dropout_factors.empty() ? weights : after_dropout;
+  }
 };
 
 // What the accuracy rule needs to know of a row, beside its RowResult.
@@ -43,6 +50,12 @@ struct RowSlack {
   double rounding_error = 0;  // E
   double magnitude = 0;       // A
 };
+
+// Returns the shape of a bias or a mask, with the leading axes that it leaves out.
+std::array<int64_t, 4> ScoreShape(const TensorSpec& spec);
+
+// Returns where a row of a bias or a mask starts in its dense tensor.
+int64_t FirstOfScoreRow(const TensorSpec& spec, const Row& row);
 
 // Of the whole score matrix, hidden keys included.
 double MaterializedFlops(const Problem& problem, const Dimensions& dims);
@@ -77,6 +90,7 @@ class Materializer {
   void LoadScoreRow(const TensorSpec& spec, const void* data, const Row& row,
                     std::vector<float>& values) const;
   void FindVisibleKeys(const Row& row);
+  void FindDropoutFactors(const Row& row);
   template <typename T, typename Round>
   T Attend(Round&& round, RowSoftmax<T>& softmax, std::vector<T>& out);
 
@@ -96,6 +110,7 @@ class Materializer {
   std::vector<float> q_, bias_, mask_;
   std::vector<int64_t> visible_;
   int64_t distance_to_first_key_ = 0;
+  std::vector<double> dropout_factors_;  // One for each visible key, or none.
   double slope_ = 0;
   double sink_ = 0;
   RowSoftmax<double> softmax_;

@@ -271,7 +271,10 @@ std::vector<Copy> Job::Route(std::span<const OutputChunk> chunks) const {
 
 int64_t Job::filled_bytes(Role role) const {
   if (IsInput(role, pass_)) return tensors_[role].written_bytes;
-  return tensors_[role].row_bytes * (plan_.RowsOf(progress().blocks_done).*InfoOf(role).rows);
+  const int64_t blocks = progress().blocks_done;
+  if (blocks == plan_.blocks()) return tensors_[role].bytes;
+  const auto rows = InfoOf(role).rows;
+  return rows == nullptr ? 0 : tensors_[role].row_bytes * (plan_.RowsOf(blocks).*rows);
 }
 
 RequestStats Job::stats() const {

@@ -25,7 +25,9 @@ BackwardBuffers ToBuffers(const PerRole<std::byte*>& at, std::byte* alibi_slopes
                              .dq = at[Role::kDq],
                              .dk = at[Role::kDk],
                              .dv = at[Role::kDv],
-                             .dsinks = floats(at[Role::kDsinks])};
+                             .dsinks = floats(at[Role::kDsinks]),
+                             .dlse = floats(at[Role::kDlse]),
+                             .dbias = at[Role::kDbias]};
   if (!pages.empty()) pages.front().Bind(reinterpret_cast<int32_t*>(page_table), buffers.forward);
   return buffers;
 }

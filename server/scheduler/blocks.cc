@@ -42,7 +42,9 @@ double CostOfFirst(const BackwardSegment& segment, const KernelPlan& kernel, int
       forward.kv_len == 0 ? Max(least_rows, forward.q_len) : int64_t{tokens} * least_rows;
   const int64_t pairs =
       std::max(VisiblePairs(forward.scoring.band, {0, forward.q_len}, tokens), least_pairs);
-  const int32_t dims = 3 * ChargedDim(forward.head_dim) + 2 * ChargedDim(forward.value_dim);
+  const int32_t again = segment.bias_sums.all != nullptr ? 1 : 0;  // dbias repeats two products.
+  const int32_t dims =
+      (3 + again) * ChargedDim(forward.head_dim) + (2 + again) * ChargedDim(forward.value_dim);
   return CostOfPairs(forward, dims, pairs, forward.kv_len);
 }
 

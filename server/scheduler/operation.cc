@@ -69,6 +69,11 @@ Operation::Tensor Operation::Find(Role role) const {
       return {&forward_->lse_spec(), bytes.lse};
     case Role::kDsinks:
       return {&backward_->dsinks_spec(), backward_->bytes().dsinks};
+    case Role::kDlse:
+      return {&forward_->lse_spec(), backward_->bytes().dlse};
+    case Role::kDbias:
+      return {backward_->bias_gradient() && spec.bias ? &*spec.bias : nullptr,
+              backward_->bytes().dbias};
     default:
       std::abort();  // No tensor is shaped like any other role.
   }

@@ -31,10 +31,12 @@ class Operation {
   // Returns an upper bound on the number of segments, of either pass.
   int64_t most_segments() const;
 
-  // In these three, the pass must use `role`. An absent tensor has 0 bytes, and no spec.
+  // In these four, the pass must use `role`. An absent tensor has 0 bytes. An absent bias,
+  // mask or dbias has no spec either.
+  bool has(Role role) const { return Find(role).spec != nullptr; }
   const TensorSpec& spec(Role role) const { return *Find(role).spec; }
   int64_t bytes(Role role) const { return Find(role).bytes; }
-  int64_t row_bytes(Role role) const;  // 0 for bias and mask.
+  int64_t row_bytes(Role role) const;  // 0 for bias, mask and dbias.
 
   int64_t input_bytes() const;  // Includes the slopes and the sinks.
   int64_t output_bytes() const;

@@ -8,7 +8,22 @@
 
 namespace attnd {
 
-enum class Role { kQ, kK, kV, kBias, kMask, kOut, kLse, kDout, kDq, kDk, kDv, kDsinks };
+enum class Role {
+  kQ,
+  kK,
+  kV,
+  kBias,
+  kMask,
+  kOut,
+  kLse,
+  kDout,
+  kDq,
+  kDk,
+  kDv,
+  kDsinks,
+  kDlse,
+  kDbias
+};
 enum class Pass { kForward, kBackward };
 
 // What a pass does with a tensor.
@@ -26,7 +41,7 @@ struct RoleInfo {
   const char* name;  // The tensor's field in the contract.
   Use forward, backward;
   Role shaped_like;  // The tensor whose dtype and shape this one has.
-  // The tensor arrives or leaves in rows of this kind. Null means that it is needed whole.
+  // The tensor arrives or leaves in rows of this kind. Null means that it does so whole.
   int64_t Rows::*rows;
   int row_axes;  // How many of the last axes make up one row: 2 for [heads, dim].
 };
@@ -46,6 +61,8 @@ inline constexpr RoleInfo kRoles[] = {
     {Role::kDk,     "dk",     Use::kNone,   Use::kOutput, Role::kK,      &Rows::keys,      2},
     {Role::kDv,     "dv",     Use::kNone,   Use::kOutput, Role::kV,      &Rows::keys,      2},
     {Role::kDsinks, "dsinks", Use::kNone,   Use::kOutput, Role::kDsinks, &Rows::sequences, 1},
+    {Role::kDlse,   "dlse",   Use::kNone,   Use::kInput,  Role::kDlse,   &Rows::queries,   1},
+    {Role::kDbias,  "dbias",  Use::kNone,   Use::kOutput, Role::kDbias,  nullptr,          0},
 };
 // clang-format on
 

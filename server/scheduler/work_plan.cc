@@ -10,8 +10,8 @@
 namespace attnd {
 namespace {
 
-int64_t AlignedScratchBytes(const KernelPlan& kernel) {
-  return CeilDiv(kernel.scratch_bytes, kScratchAlignment) * kScratchAlignment;
+int64_t AlignedScratchBytes(int64_t bytes) {
+  return CeilDiv(bytes, kScratchAlignment) * kScratchAlignment;
 }
 
 // Returns the row of the dense `tensor` at which `view` starts.
@@ -49,6 +49,10 @@ absl::StatusOr<WorkPlan> WorkPlan::Create(const Operation& operation, const Back
                                           const BackwardBuffers& buffers) {
   WorkPlan plan;
   plan.segments_ = Lower(operation, buffers);
+  if (operation.pass() == Pass::kBackward) {
+    plan.scratch_bytes_ = plan.bias_sums_bytes_ =
+        AlignedScratchBytes(operation.backward().bytes().bias_sums);
+  }
   const auto add = [&](const auto& all) { return plan.AddParts(all, backend, buffers.forward); };
   ATTND_RETURN_IF_ERROR(std::visit(add, plan.segments_));
   std::set<std::string_view> names;
@@ -75,7 +79,7 @@ absl::Status WorkPlan::AddParts(const std::vector<AnySegment>& segments, const B
     sequences += forward.batch;
     totals_.blocks += int64_t{forward.batch} * tiling.blocks();
     totals_.cost += forward.batch * CostOfFirst(segment, kernel, tiling.tokens);
-    scratch_bytes_ += AlignedScratchBytes(kernel);
+    scratch_bytes_ += AlignedScratchBytes(kernel.scratch_bytes);
     workspace_bytes_ = std::max(workspace_bytes_, kernel.workspace_bytes);
     flops_ += Flops(segment);
     scores_bytes_ += 1.0 * SizeOf(forward.dtype) * forward.batch * forward.heads * forward.q_len *
@@ -84,14 +88,15 @@ absl::Status WorkPlan::AddParts(const std::vector<AnySegment>& segments, const B
   return absl::OkStatus();
 }
 
-void WorkPlan::Bind(const Operation& operation, const BackwardBuffers& buffers,
-                    std::byte* scratch) {
+void WorkPlan::Bind(const Operation& operation, BackwardBuffers buffers, std::byte* scratch) {
+  buffers.bias_sums = reinterpret_cast<float*>(scratch);
+  scratch += bias_sums_bytes_;
   segments_ = {};  // Frees the old list first, so that there are never two.
   segments_ = Lower(operation, buffers);
   const auto share_out = [&](auto& segments) {
     for (size_t i = 0; i < segments.size(); ++i) {
       segments[i].scratch = scratch;
-      scratch += AlignedScratchBytes(parts_[i].kernel);
+      scratch += AlignedScratchBytes(parts_[i].kernel.scratch_bytes);
     }
   };
   std::visit(share_out, segments_);
@@ -146,6 +151,7 @@ WorkPlan::Slice WorkPlan::Cut(Slice slice, const LaunchSize& size, int64_t max_s
 }
 
 bool WorkPlan::CanRepeat(Slice slice) const {
+  if (bias_sums_bytes_ > 0) return slice.begin == 0;
   return std::holds_alternative<std::vector<Segment>>(segments_) ||
          Locate(slice.begin).tokens.begin == 0;
 }

@@ -38,7 +38,7 @@ class WorkPlan {
 
   // Tells the plan where its operation's tensors lie, and gives it scratch_bytes() of scratch. Call
   // it before AppendSegments().
-  void Bind(const Operation& operation, const BackwardBuffers& buffers, std::byte* scratch);
+  void Bind(const Operation& operation, BackwardBuffers buffers, std::byte* scratch);
 
   int64_t blocks() const { return totals_.blocks; }
   const std::string& kernel() const { return kernel_; }  // Several names are joined by commas.
@@ -119,6 +119,7 @@ class WorkPlan {
   Totals totals_;
   std::string kernel_;
   int64_t scratch_bytes_ = 0;
+  int64_t bias_sums_bytes_ = 0;  // The scratch starts with these. All segments share them.
   int64_t workspace_bytes_ = 0;
   double flops_ = 0;
   double scores_bytes_ = 0;

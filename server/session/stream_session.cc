@@ -56,7 +56,9 @@ absl::Status StreamSession::Proceed(ParsedRequest& parsed, BegunSteps steps) {
   const int64_t buffer_bytes = BufferBytes(operation, setup_.limits);
   ATTND_RETURN_IF_ERROR(Admit(operation, parsed.priority, buffer_bytes));
   phase_ = Phase::kAdmitted;
-  for (const Role role : OutputsOf(operation.pass())) output_specs_[role] = operation.spec(role);
+  for (const Role role : OutputsOf(operation.pass())) {
+    if (operation.has(role)) output_specs_[role] = operation.spec(role);
+  }
   stall_.Restart(setup_.clock.Now());
   transfer_ = std::make_shared<StreamTransfer>(
       *job_, setup_.clock,
@@ -134,7 +136,7 @@ void StreamSession::FillAccepted(v1::AttendStreamResponse& reply) const {
   v1::AttendStreamResponse::Accepted& accepted = *reply.mutable_accepted();
   if (is_lane_) return;
   for (const Role role : OutputsOf(transfer_->pass())) {
-    ToProto(output_specs_[role], OutputOf(accepted, role));
+    if (const auto& spec = output_specs_[role]) ToProto(*spec, OutputOf(accepted, role));
   }
   if (is_step()) DescribeStep(*accepted.mutable_cache());
   accepted.set_lane_key(lane_key_);

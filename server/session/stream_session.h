@@ -66,7 +66,7 @@ class StreamSession : public Session {
   bool input_ended_ = false;
   StallTimer stall_;
   int64_t moved_bytes_ = 0;  // What stall_ has been told of.
-  PerRole<TensorSpec> output_specs_;
+  PerRole<std::optional<TensorSpec>> output_specs_;
   std::shared_ptr<StreamTransfer> transfer_;  // Null until the first message has been accepted.
   std::string lane_key_;
 };

@@ -27,7 +27,7 @@ absl::Status UnarySession::Proceed(ParsedRequest& parsed, BegunSteps steps) {
   slices_.AddInPlace(inputs);
   ATTND_RETURN_IF_ERROR(Admit(operation, parsed.priority, reply_bytes, inputs));
   for (const Role role : OutputsOf(operation.pass())) {
-    ToProto(operation.spec(role), OutputOf(response_, role));
+    if (operation.has(role)) ToProto(operation.spec(role), OutputOf(response_, role));
   }
   if (!parsed.regions.empty()) setup_.expect_progress();
   uploading_ = !inputs.in_one_write;
@@ -89,7 +89,7 @@ absl::Status UnarySession::DownloadRound() {
 absl::Status UnarySession::Respond() {
   std::vector<OutputChunk> outputs;
   for (const Role role : OutputsOf(job_->pass())) {
-    if (slices_.holds(role)) continue;
+    if (slices_.holds(role) || !Describes(response_, role)) continue;
     const DataFields::Room room =
         setup_.fields.MakeRoom(*OutputOf(response_, role).mutable_data(), job_->total_bytes(role));
     outputs.push_back({role, 0, room.bytes, room.pinned});

@@ -71,6 +71,8 @@ void DescribeServer(const Scheduler& scheduler, const CacheStore& caches, int64_
   to.add_features(v1::FEATURE_CACHE_BATCHES);
   to.add_features(v1::FEATURE_STREAM_LANES);
   to.add_features(v1::FEATURE_LAYERS_DIFFER);
+  to.add_features(v1::FEATURE_DROPOUT);
+  to.add_features(v1::FEATURE_BIAS_AND_LSE_GRADIENTS);
   to.set_boot_id(caches.boot_id());
   v1::Limits& limits = *to.mutable_limits();
   limits.set_max_message_bytes(max_message_bytes);

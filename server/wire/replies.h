@@ -31,9 +31,17 @@ v1::Tensor& OutputOf(Reply& reply, Role role) {
       return *reply.mutable_gradients()->mutable_dk();
     case Role::kDv:
       return *reply.mutable_gradients()->mutable_dv();
+    case Role::kDbias:
+      return *reply.mutable_gradients()->mutable_dbias();
     default:
       return *reply.mutable_gradients()->mutable_dsinks();
   }
+}
+
+// Returns whether `reply` has the output `role` of its pass. It has dbias only on request.
+template <typename Reply>
+bool Describes(const Reply& reply, Role role) {
+  return role != Role::kDbias || reply.gradients().has_dbias();
 }
 
 void ToProto(const TensorSpec& spec, v1::Tensor& to);

@@ -25,7 +25,8 @@ constexpr std::pair<v1::TensorRole, Role> kWireRoles[] = {
     {v1::TENSOR_ROLE_MASK, Role::kMask}, {v1::TENSOR_ROLE_OUT, Role::kOut},
     {v1::TENSOR_ROLE_LSE, Role::kLse},   {v1::TENSOR_ROLE_DOUT, Role::kDout},
     {v1::TENSOR_ROLE_DQ, Role::kDq},     {v1::TENSOR_ROLE_DK, Role::kDk},
-    {v1::TENSOR_ROLE_DV, Role::kDv},     {v1::TENSOR_ROLE_DSINKS, Role::kDsinks}};
+    {v1::TENSOR_ROLE_DV, Role::kDv},     {v1::TENSOR_ROLE_DSINKS, Role::kDsinks},
+    {v1::TENSOR_ROLE_DLSE, Role::kDlse}, {v1::TENSOR_ROLE_DBIAS, Role::kDbias}};
 static_assert(std::size(kWireRoles) == std::size(kRoles));
 static_assert(std::size(kWireDTypes) == std::size(kDTypeTable));
 
@@ -45,6 +46,7 @@ PerRole<const v1::Tensor*> InputTensors(const v1::AttendRequest& request) {
   if (backward.has_out()) tensors[Role::kOut] = &backward.out();
   if (backward.has_lse()) tensors[Role::kLse] = &backward.lse();
   if (backward.has_dout()) tensors[Role::kDout] = &backward.dout();
+  if (backward.has_dlse()) tensors[Role::kDlse] = &backward.dlse();
   return tensors;
 }
 
@@ -57,6 +59,7 @@ PerRole<const v1::RegionSlice*> OutputRegions(const v1::AttendRequest& request) 
   if (backward.has_dk_region()) slices[Role::kDk] = &backward.dk_region();
   if (backward.has_dv_region()) slices[Role::kDv] = &backward.dv_region();
   if (backward.has_dsinks_region()) slices[Role::kDsinks] = &backward.dsinks_region();
+  if (backward.has_dbias_region()) slices[Role::kDbias] = &backward.dbias_region();
   return slices;
 }
 
@@ -111,7 +114,11 @@ absl::StatusOr<AttentionOptions> ParseOptions(const v1::AttentionOptions& option
       .alibi_slopes = ToVector(options.alibi_slopes()),
       .sinks = ToVector(options.sinks()),
       .cu_seqlens_q = ToVector(options.cu_seqlens_q()),
-      .cu_seqlens_k = ToVector(options.cu_seqlens_k())};
+      .cu_seqlens_k = ToVector(options.cu_seqlens_k()),
+      .dropout = options.dropout(),
+      .seed = options.has_seed() ? std::optional(options.seed()) : std::nullopt,
+      .first_sequence = options.first_sequence(),
+      .first_head = options.first_head()};
 }
 
 absl::StatusOr<TensorSpec> TakeRequired(Specs& specs, Role role) {
@@ -146,7 +153,12 @@ absl::StatusOr<BackwardProblem> ToBackward(const v1::AttendRequest& request, Spe
     return absl::InvalidArgumentError(
         absl::StrCat(field, ": got one, expected none in a backward request"));
   }
-  BackwardSpec spec = {.deterministic = !backward.has_deterministic() || backward.deterministic()};
+  if (backward.has_dbias_region() && !backward.bias_gradient()) {
+    return absl::InvalidArgumentError("dbias_region: got one, expected none without bias_gradient");
+  }
+  BackwardSpec spec = {.deterministic = !backward.has_deterministic() || backward.deterministic(),
+                       .dlse = std::move(specs[Role::kDlse]),
+                       .bias_gradient = backward.bias_gradient()};
   ATTND_ASSIGN_OR_RETURN(spec.forward, TakeProblemSpec(specs, std::move(options)));
   ATTND_ASSIGN_OR_RETURN(spec.dout, TakeRequired(specs, Role::kDout));
   ATTND_ASSIGN_OR_RETURN(spec.out, TakeRequired(specs, Role::kOut));
@@ -158,6 +170,10 @@ absl::StatusOr<StepRequest> ToStep(const v1::AttendRequest& request, Specs specs
                                    AttentionOptions options) {
   const v1::CacheAccess& cache = request.cache();
   ATTND_RETURN_IF_ERROR(CheckKnown(cache, "cache"));
+  if (options.dropout != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "dropout: got ", options.dropout, ", expected 0, since a cache has no backward pass"));
+  }
   return StepRequest{
       .cache_id = cache.cache_id(),
       .layer = cache.layer(),
@@ -311,7 +327,7 @@ absl::StatusOr<std::vector<InputChunk>> ParseChunk(const v1::AttendStreamRequest
   }
   return absl::InvalidArgumentError(absl::StrCat(
       "chunk.role: got ", static_cast<int>(chunk.role()), ", expected TENSOR_ROLE_Q, _K, _V, _BIAS",
-      pass == Pass::kForward ? " or _MASK" : ", _MASK, _OUT, _LSE or _DOUT"));
+      pass == Pass::kForward ? " or _MASK" : ", _MASK, _OUT, _LSE, _DOUT or _DLSE"));
 }
 
 v1::DataType ToProto(DType dtype) {

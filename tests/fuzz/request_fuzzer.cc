@@ -109,6 +109,8 @@ void Fuzz(Choices choices) {
   if (!plan.ok()) return CheckRefusal(plan.status());
   FUZZ_CHECK(std::isfinite(plan->flops()) && plan->flops() >= 0 && plan->scratch_bytes() >= 0);
   for (const Role role : OutputsOf(operation.pass())) {
+    // dbias has no rows. In a batch of no sequences, one empty sequence clears it.
+    if (InfoOf(role).rows == nullptr || operation.bytes(role) == 0) continue;
     const int64_t rows = plan->RowsOf(plan->blocks()).*InfoOf(role).rows;
     FUZZ_CHECK(rows * operation.row_bytes(role) == operation.bytes(role));
   }

@@ -114,6 +114,24 @@ int64_t AddedBytes(const WireRequest& request, const Layout& layout, std::span<c
   return added;
 }
 
+// The most runs of sequences, and of KV heads, that a request may be cut into.
+struct MostRuns {
+  int64_t sequences, kv_heads;
+};
+
+// No cut crosses an axis that an output is summed over, since adding the parts up would change its
+// bits. Nor does one part the sequences of a ragged request, where a part has only a corner of it.
+MostRuns MostRunsOf(const WireRequest& request, const Layout& layout) {
+  MostRuns most = {layout.q.sequences(), layout.k.heads()};
+  for (const Output& output : request.outputs) {
+    if (AxesOf(output.role) != Axes::kScores) continue;
+    const std::vector<int64_t>& shape = output.spec.shape;
+    if (shape.size() < 4 || shape.end()[-4] == 1 || !layout.q.ends.empty()) most.sequences = 1;
+    if (shape.size() < 3 || shape.end()[-3] == 1) most.kv_heads = 1;
+  }
+  return most;
+}
+
 }  // namespace
 
 std::vector<Part> PlanParts(const WireRequest& request, const Problem& problem, int most) {
@@ -123,10 +141,11 @@ std::vector<Part> PlanParts(const WireRequest& request, const Problem& problem, 
 
   // The largest part sets the time. Among equals, whole sequences win: they need no gathering.
   const Layout layout(problem.spec());
+  const MostRuns runs = MostRunsOf(request, layout);
   std::vector<Part> best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (int64_t columns = 1; columns <= std::min(limit, layout.k.heads()); ++columns) {
-    for (int64_t rows = 1; rows <= std::min(limit / columns, layout.q.sequences()); ++rows) {
+  for (int64_t columns = 1; columns <= std::min(limit, runs.kv_heads); ++columns) {
+    for (int64_t rows = 1; rows <= std::min(limit / columns, runs.sequences); ++rows) {
       std::vector<Part> parts = layout.Grid(rows, columns);
       int64_t largest = 0;
       for (const auto& [sequences, kv_heads] : parts) {
@@ -175,6 +194,8 @@ absl::StatusOr<WireRequest> CutRequest(WireRequest request, const Problem& probl
     CutList(*ends, 1, {part.sequences.begin, part.sequences.end + 1}, {0, 1});
     for (auto end = ends->rbegin(); end != ends->rend(); ++end) *end -= ends->front();
   }
+  options.first_sequence += part.sequences.begin;
+  options.first_head += layout.HeadsOf(part).begin;
   *request.header.mutable_options() = ToMessage(options);
   return request;
 }

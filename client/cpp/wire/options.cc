@@ -1,5 +1,7 @@
 #include "client/cpp/wire/options.h"
 
+#include "absl/strings/str_cat.h"
+
 namespace attnd::client {
 namespace {
 
@@ -32,6 +34,13 @@ v1::AttentionOptions ToMessage(const AttentionOptions& options) {
   add(to.mutable_sinks(), options.sinks);
   add(to.mutable_cu_seqlens_q(), options.cu_seqlens_q);
   add(to.mutable_cu_seqlens_k(), options.cu_seqlens_k);
+  // An older server refuses these fields, so they travel only where they matter.
+  if (options.dropout != 0) {
+    to.set_dropout(options.dropout);
+    if (options.seed) to.set_seed(*options.seed);
+    to.set_first_sequence(options.first_sequence);
+    to.set_first_head(options.first_head);
+  }
   return to;
 }
 
@@ -47,6 +56,10 @@ absl::StatusOr<StepOptions> StepOptions::From(const AttentionOptions& options) {
   if (options.q_offset.size() > 1 || options.k_offset.size() > 1 || !options.cu_seqlens_q.empty() ||
       !options.cu_seqlens_k.empty()) {
     return absl::InvalidArgumentError("options: got those of a batch, expected one sequence's");
+  }
+  if (options.dropout != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "dropout: got ", options.dropout, ", expected 0, since a cache has no backward pass"));
   }
   auto step = CommonOptions<StepOptions>(options);
   if (!options.q_offset.empty()) step.q_offset = options.q_offset[0];

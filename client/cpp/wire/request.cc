@@ -97,11 +97,16 @@ WireRequest ToWireRequest(const BackwardRequest& request, const BackwardProblem&
   wire.AddInput(v1::TENSOR_ROLE_DOUT, request.dout);
   wire.AddInput(v1::TENSOR_ROLE_OUT, request.out);
   wire.AddInput(v1::TENSOR_ROLE_LSE, request.lse);
+  if (request.dlse) wire.AddInput(v1::TENSOR_ROLE_DLSE, *request.dlse);
   if (!request.deterministic) wire.header.mutable_backward()->set_deterministic(false);
   wire.outputs = {{v1::TENSOR_ROLE_DQ, request.forward.q.spec, request.into.dq},
                   {v1::TENSOR_ROLE_DK, request.forward.k.spec, request.into.dk},
                   {v1::TENSOR_ROLE_DV, request.forward.v.spec, request.into.dv},
                   {v1::TENSOR_ROLE_DSINKS, problem.dsinks_spec()}};
+  if (request.bias_gradient && request.forward.bias) {
+    wire.header.mutable_backward()->set_bias_gradient(true);
+    wire.outputs.push_back({v1::TENSOR_ROLE_DBIAS, request.forward.bias->spec, request.into.dbias});
+  }
   return wire;
 }
 
@@ -146,9 +151,12 @@ Result ToResult(Reply reply) {
 absl::StatusOr<Gradients> ToGradients(Reply reply) {
   ATTND_ASSIGN_OR_RETURN(Tensor dsinks, SumOverBatch(reply.tensors[3]));
   const auto take = [&](int output) { return std::move(reply.tensors[output]); };
-  return Gradients{take(0),           take(1),       take(2),
-                   std::move(dsinks), take(3),       std::move(reply.stats),
-                   reply.transport,   reply.retries, reply.parts};
+  return Gradients{
+      take(0),         take(1),
+      take(2),         std::move(dsinks),
+      take(3),         std::move(reply.stats),
+      reply.transport, reply.retries,
+      reply.parts,     reply.tensors.size() > 4 ? std::optional(take(4)) : std::nullopt};
 }
 
 void ReportAsOneBlock(const Tensor& out, const Tensor& lse, const CallOptions& options) {

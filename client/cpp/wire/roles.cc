@@ -30,7 +30,9 @@ constexpr RoleInfo kRoles[] = {
     {v1::TENSOR_ROLE_DQ, "dq", Axes::kQueries, Pass::kNone, Pass::kBackward},
     {v1::TENSOR_ROLE_DK, "dk", Axes::kKeys, Pass::kNone, Pass::kBackward},
     {v1::TENSOR_ROLE_DV, "dv", Axes::kKeys, Pass::kNone, Pass::kBackward},
-    {v1::TENSOR_ROLE_DSINKS, "dsinks", Axes::kHeads, Pass::kNone, Pass::kBackward}};
+    {v1::TENSOR_ROLE_DSINKS, "dsinks", Axes::kHeads, Pass::kNone, Pass::kBackward},
+    {v1::TENSOR_ROLE_DLSE, "dlse", Axes::kQueries, Pass::kBackward, Pass::kNone},
+    {v1::TENSOR_ROLE_DBIAS, "dbias", Axes::kScores, Pass::kNone, Pass::kBackward}};
 static_assert(std::size(kRoles) == v1::TensorRole_MAX, "Each role of tensor.proto needs a row.");
 
 const RoleInfo& InfoOf(Role role) { return *std::ranges::find(kRoles, role, &RoleInfo::role); }

@@ -75,6 +75,10 @@ inline void PrepareRows(const BackwardTask& task, BackwardTiles& tiles, float* m
       // Without a visible key, -inf - -inf would be NaN.
       scratch.base[first + lane] = lse == kMinusInfinity ? 0 : lse;
       scratch.factor[first + lane] = 1;
+      if (const InputView& dlse = task.segment->dlse; dlse.data != nullptr) {
+        scratch.delta[first + lane] -= static_cast<const float*>(
+            dlse.data)[dlse.Offset(task.sequence, panel.rows[lane], panel.heads[lane])];
+      }
       coarse |= IsCoarseLse(segment, lse);
     }
     if (coarse) RefineLse(tiles, memory);

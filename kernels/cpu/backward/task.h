@@ -47,6 +47,12 @@ struct BackwardTask {
   Progress* progress = nullptr;
 };
 
+// A BiasTask is all the work of a part that adds to some of the sums of a bias's gradient.
+struct BiasTask {
+  const BackwardSegment* segment = nullptr;
+  Range sequences, kv_heads, keys;
+};
+
 // A HeadScratch is the share of the scratch that belongs to one KV head of one sequence. Each of
 // its arrays is indexed by slot.
 struct HeadScratch {

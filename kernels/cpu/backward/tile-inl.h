@@ -15,6 +15,7 @@
 #include "hwy/highway.h"
 #include "kernels/cpu/amx/products-inl.h"
 #include "kernels/cpu/backward/task.h"
+#include "kernels/cpu/dropout-inl.h"
 #include "kernels/cpu/matmul-inl.h"
 #include "kernels/cpu/operands-inl.h"
 #include "kernels/cpu/panel-inl.h"
@@ -131,11 +132,7 @@ class BackwardTiles {
     const int dq_stride = Workspace::Padded(forward_.head_dim);
 
     ComputeScores(seen);
-    Multiply<kBlockRows, kPanelVectors>(
-        {ValueRow(layout_.v, keys), v_stride, 1, memory_ + layout_.dout_columns, kPanelSlots,
-         forward_.value_dim, &prefetcher_},
-        keys.size(), panel_.vectors, StoreScaled{ds, 1});
-    DifferentiateSoftmax(keys);
+    DifferentiateScores(keys, has_slopes_);
     Multiply<kBlockRows, kPanelVectors>(
         {p, kPanelSlots, 1, memory_ + layout_.dout, v_stride, panel_.slots, &prefetcher_},
         keys.size(), v_vectors, AddTo{ValueRow(layout_.dv, keys), v_stride});
@@ -145,6 +142,14 @@ class BackwardTiles {
     Multiply<kBlockRows, kPanelVectors>(
         {ds, 1, kPanelSlots, KeyRow(layout_.k, keys), k_stride, keys.size(), &prefetcher_},
         panel_.slots, k_vectors, AddTo{scratch_.dq + task_.first_slot * dq_stride, dq_stride});
+  }
+
+  // Returns the tile's share of the bias's gradient, laid out like the scores. The bias is added
+  // after the cap, so the cap's slope plays no part.
+  const float* BiasGradient(const SeenKeys& seen) {
+    ComputeScores(seen);
+    DifferentiateScores(seen.keys, /*with_slopes=*/false);
+    return memory_ + layout_.dscores;
   }
 
  private:
@@ -167,11 +172,26 @@ class BackwardTiles {
     return memory_ + block + (keys.begin - first_key_) * layout_.v_stride;
   }
 
+  // Turns the scores into the weights that multiplied V, and computes dS.
+  void DifferentiateScores(Range keys, bool with_slopes) {
+    float* const dp = memory_ + layout_.dscores;
+    Multiply<kBlockRows, kPanelVectors>(
+        {ValueRow(layout_.v, keys), layout_.v_stride, 1, memory_ + layout_.dout_columns,
+         kPanelSlots, forward_.value_dim, &prefetcher_},
+        keys.size(), panel_.vectors, StoreScaled{dp, 1});
+    if (!forward_.scoring.dropout.active()) return DifferentiateSoftmax(keys, with_slopes);
+    float* const factors = memory_ + layout_.addend;
+    FindDropoutFactors(task_, panel_, keys, factors);
+    MultiplyTile(panel_, keys, factors, dp);
+    DifferentiateSoftmax(keys, with_slopes);
+    MultiplyTile(panel_, keys, factors, memory_ + layout_.scores);
+  }
+
   // Turns the scores into P, and dP into dS.
-  HWY_NOINLINE void DifferentiateSoftmax(Range keys) const {
+  HWY_NOINLINE void DifferentiateSoftmax(Range keys, bool with_slopes) const {
     float* scores = memory_ + layout_.scores;
     float* dscores = memory_ + layout_.dscores;
-    const float* slopes = has_slopes_ ? memory_ + layout_.slopes : nullptr;
+    const float* slopes = with_slopes ? memory_ + layout_.slopes : nullptr;
     const int lanes = panel_.vectors * kLanes;
     for (int lane = 0; lane < lanes; lane += kLanes) {
       const int64_t slot = task_.first_slot + lane;

@@ -100,7 +100,7 @@ inline Gradients GradientsOf(const v1::Gradients& gradients) {
     return Bytes(data.begin(), data.end());
   };
   return {bytes(gradients.dq()), bytes(gradients.dk()), bytes(gradients.dv()),
-          bytes(gradients.dsinks())};
+          bytes(gradients.dsinks()), bytes(gradients.dbias())};
 }
 
 // Gathers a stream's replies.

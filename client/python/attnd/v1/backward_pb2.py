@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from attnd.v1 import tensor_pb2 as attnd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61ttnd/v1/backward.proto\x12\x08\x61ttnd.v1\x1a\x15\x61ttnd/v1/tensor.proto\"\xc2\x02\n\x08\x42\x61\x63kward\x12\x1e\n\x04\x64out\x18\x01 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1d\n\x03out\x18\x02 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1d\n\x03lse\x18\x03 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1a\n\rdeterministic\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12(\n\tdq_region\x18\x05 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12(\n\tdk_region\x18\x06 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12(\n\tdv_region\x18\x07 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12,\n\rdsinks_region\x18\x08 \x01(\x0b\x32\x15.attnd.v1.RegionSliceB\x10\n\x0e_deterministic\"\x87\x01\n\tGradients\x12\x1c\n\x02\x64q\x18\x01 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1c\n\x02\x64k\x18\x02 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1c\n\x02\x64v\x18\x03 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12 \n\x06\x64sinks\x18\x04 \x01(\x0b\x32\x10.attnd.v1.TensorB0\n\x0bio.attnd.v1B\rBackwardProtoP\x01Z\x10\x61ttnd/v1;attndv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61ttnd/v1/backward.proto\x12\x08\x61ttnd.v1\x1a\x15\x61ttnd/v1/tensor.proto\"\xa6\x03\n\x08\x42\x61\x63kward\x12\x1e\n\x04\x64out\x18\x01 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1d\n\x03out\x18\x02 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1d\n\x03lse\x18\x03 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1a\n\rdeterministic\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12(\n\tdq_region\x18\x05 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12(\n\tdk_region\x18\x06 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12(\n\tdv_region\x18\x07 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12,\n\rdsinks_region\x18\x08 \x01(\x0b\x32\x15.attnd.v1.RegionSlice\x12\x1e\n\x04\x64lse\x18\t \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x15\n\rbias_gradient\x18\n \x01(\x08\x12+\n\x0c\x64\x62ias_region\x18\x0b \x01(\x0b\x32\x15.attnd.v1.RegionSliceB\x10\n\x0e_deterministic\"\xa8\x01\n\tGradients\x12\x1c\n\x02\x64q\x18\x01 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1c\n\x02\x64k\x18\x02 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1c\n\x02\x64v\x18\x03 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12 \n\x06\x64sinks\x18\x04 \x01(\x0b\x32\x10.attnd.v1.Tensor\x12\x1f\n\x05\x64\x62ias\x18\x05 \x01(\x0b\x32\x10.attnd.v1.TensorB0\n\x0bio.attnd.v1B\rBackwardProtoP\x01Z\x10\x61ttnd/v1;attndv1b\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'attnd.v1.backward_pb2', globals())
@@ -23,7 +23,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   DESCRIPTOR._serialized_options = b'\n\013io.attnd.v1B\rBackwardProtoP\001Z\020attnd/v1;attndv1'
   _BACKWARD._serialized_start=61
-  _BACKWARD._serialized_end=383
-  _GRADIENTS._serialized_start=386
-  _GRADIENTS._serialized_end=521
+  _BACKWARD._serialized_end=483
+  _GRADIENTS._serialized_start=486
+  _GRADIENTS._serialized_end=654
 # @@protoc_insertion_point(module_scope)

@@ -6,14 +6,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AttentionOptions(_message.Message):
-    __slots__ = ["alibi_slopes", "causal", "cu_seqlens_k", "cu_seqlens_q", "k_offset", "q_offset", "scale", "sink_tokens", "sinks", "softcap", "window"]
+    __slots__ = ["alibi_slopes", "causal", "cu_seqlens_k", "cu_seqlens_q", "dropout", "first_head", "first_sequence", "k_offset", "q_offset", "scale", "seed", "sink_tokens", "sinks", "softcap", "window"]
     ALIBI_SLOPES_FIELD_NUMBER: _ClassVar[int]
     CAUSAL_FIELD_NUMBER: _ClassVar[int]
     CU_SEQLENS_K_FIELD_NUMBER: _ClassVar[int]
     CU_SEQLENS_Q_FIELD_NUMBER: _ClassVar[int]
+    DROPOUT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    FIRST_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     K_OFFSET_FIELD_NUMBER: _ClassVar[int]
     Q_OFFSET_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     SINKS_FIELD_NUMBER: _ClassVar[int]
     SINK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SOFTCAP_FIELD_NUMBER: _ClassVar[int]
@@ -22,14 +26,18 @@ class AttentionOptions(_message.Message):
     causal: bool
     cu_seqlens_k: _containers.RepeatedScalarFieldContainer[int]
     cu_seqlens_q: _containers.RepeatedScalarFieldContainer[int]
+    dropout: float
+    first_head: int
+    first_sequence: int
     k_offset: _containers.RepeatedScalarFieldContainer[int]
     q_offset: _containers.RepeatedScalarFieldContainer[int]
     scale: float
+    seed: int
     sink_tokens: int
     sinks: _containers.RepeatedScalarFieldContainer[float]
     softcap: float
     window: Window
-    def __init__(self, scale: _Optional[float] = ..., causal: bool = ..., q_offset: _Optional[_Iterable[int]] = ..., k_offset: _Optional[_Iterable[int]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., sink_tokens: _Optional[int] = ..., softcap: _Optional[float] = ..., alibi_slopes: _Optional[_Iterable[float]] = ..., sinks: _Optional[_Iterable[float]] = ..., cu_seqlens_q: _Optional[_Iterable[int]] = ..., cu_seqlens_k: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, scale: _Optional[float] = ..., causal: bool = ..., q_offset: _Optional[_Iterable[int]] = ..., k_offset: _Optional[_Iterable[int]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., sink_tokens: _Optional[int] = ..., softcap: _Optional[float] = ..., alibi_slopes: _Optional[_Iterable[float]] = ..., sinks: _Optional[_Iterable[float]] = ..., cu_seqlens_q: _Optional[_Iterable[int]] = ..., cu_seqlens_k: _Optional[_Iterable[int]] = ..., dropout: _Optional[float] = ..., seed: _Optional[int] = ..., first_sequence: _Optional[int] = ..., first_head: _Optional[int] = ...) -> None: ...
 
 class Window(_message.Message):
     __slots__ = ["left", "right"]

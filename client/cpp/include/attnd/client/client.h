@@ -37,7 +37,7 @@ struct OutputPlaces {
   std::span<std::byte> out, lse;
 };
 struct GradientPlaces {
-  std::span<std::byte> dq, dk, dv;
+  std::span<std::byte> dq, dk, dv, dbias;
 };
 
 // A stateless request. Its tensors have the shapes that ProblemSpec gives, and their data is
@@ -53,7 +53,7 @@ struct Request {
   OutputPlaces into;
 };
 
-// Asks for the gradients of q, k, v and the sinks. A bias and ALiBi's slopes are constants.
+// Asks for the gradients of q, k, v and the sinks. ALiBi's slopes are constants.
 struct BackwardRequest {
   Request forward;  // Its `into` is ignored.
   TensorRef dout;   // The gradient of a loss with respect to out, in out's dtype and shape.
@@ -62,6 +62,9 @@ struct BackwardRequest {
   // False lets a GPU sum dq in any order, which is faster and changes its last bits.
   bool deterministic = true;
   GradientPlaces into;
+  // The gradient of the loss with respect to lse, in lse's dtype and shape. It is 0 if absent.
+  std::optional<TensorRef> dlse;
+  bool bias_gradient = false;  // Asks for the gradient of the bias too.
 };
 
 // These make the check that every call starts with. The problem must be valid, and each tensor's
@@ -104,10 +107,12 @@ struct Gradients {
   // which is [batch, heads]. Both are always in host memory.
   Tensor dsinks;
   Tensor dsinks_shares;
-  Stats stats;  // The last four fields are as in Result.
+  Stats stats;  // These four fields are as in Result.
   Transport transport = Transport::kUnary;
   int retries = 0;
   int parts = 1;
+  // With BackwardRequest::bias_gradient. It has the dtype and shape of the bias.
+  std::optional<Tensor> dbias;
 };
 
 // The output of consecutive query tokens, with all of their heads. Tokens are counted through the

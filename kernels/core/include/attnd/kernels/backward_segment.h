@@ -1,8 +1,10 @@
 // The unit of work of the backward pass. With P = exp(s - lse), recomputed tile by tile, and
-// delta = dout . out for each row:
+// delta = dout . out - dlse for each row:
 //
-//   dv = P^T dout        dS = P (dout v^T - delta), times the slope of Scoring's cap
+//   dv = (P M)^T dout    dbias = P (M dout v^T - delta)    dS = dbias times the slope of the cap
 //   dk = scale dS^T q    dq = scale dS k        dsink = -(the sum of exp(sink - lse) delta)
+//
+// M is 0 for a weight that dropout drops, and Dropout::factor for any other.
 //
 // A block of work keeps some tiles of K and V with their dk and dv, visits the rows that see them,
 // and adds its share of dq to float32 sums in the scratch, in ascending order of keys.
@@ -14,6 +16,18 @@
 #include "attnd/kernels/segment.h"
 
 namespace attnd {
+
+// BiasSums says where a segment adds its share of the bias's gradient. All segments of a problem
+// add to the same float32 sums. Its first part clears them, and its last part rounds them to dbias.
+// So its parts must be given in ascending order of sequences, and then of keys. Each element is
+// summed in that order, and then in the order of heads and of rows.
+struct BiasSums {
+  float* all = nullptr;  // Null unless the gradient is wanted. It has the bias's shape.
+  float* own = nullptr;  // This is to `all` what Scoring::bias.data is to the whole bias.
+  int64_t elements = 0;
+  void* dbias = nullptr;  // It has the dtype and shape of the whole bias.
+  bool first_segment = false, last_segment = false;
+};
 
 // BackwardProblem::Segments() makes valid segments. Either length may be 0.
 struct BackwardSegment {
@@ -36,6 +50,16 @@ struct BackwardSegment {
   // may read all of that sequence's inputs. No bit depends on how the segment was cut.
   Range sequences;
   Range keys;
+
+  InputView dlse;  // It is laid out as lse is. Null stands for zeros.
+  BiasSums bias_sums;
+
+  bool ClearsBiasSums() const {
+    return bias_sums.first_segment && sequences.begin == 0 && keys.begin == 0;
+  }
+  bool RoundsBiasSums() const {
+    return bias_sums.last_segment && sequences.end == forward.batch && keys.end == forward.kv_len;
+  }
 };
 
 // Returns the rows that see some key of `keys`, a non-empty range. Later keys never lower `begin`.

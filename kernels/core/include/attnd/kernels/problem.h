@@ -51,6 +51,10 @@ struct AttentionOptions {
   std::vector<float> sinks;
   std::vector<int64_t> cu_seqlens_q;
   std::vector<int64_t> cu_seqlens_k;
+  double dropout = 0;
+  std::optional<uint64_t> seed;
+  int64_t first_sequence = 0;
+  int64_t first_head = 0;
 };
 
 struct ProblemSpec {

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "attnd/kernels/band.h"
+#include "attnd/kernels/dropout.h"
 #include "attnd/kernels/dtype.h"
 
 namespace attnd {
@@ -80,6 +81,7 @@ struct Scoring {
   ScoreView mask;
   Band band;
   const float* sinks = nullptr;  // [head], or null.
+  Dropout dropout;               // It acts on the weights, after the softmax.
 
   // Only the device that runs the segment may call these, since they read its memory.
   ATTND_HOST_DEVICE float Slope(int64_t batch, int32_t head) const {

@@ -14,13 +14,14 @@ namespace attnd {
 // One T for each gradient.
 template <typename T>
 struct PerGradient {
-  T dq, dk, dv, dsinks;
+  T dq, dk, dv, dsinks, dbias;
 };
 
-// Dense, in the shapes of q, k, v and BackwardProblem::dsinks_spec().
+// Dense, in the shapes of q, k, v, BackwardProblem::dsinks_spec() and the bias. dbias is empty
+// unless the problem asks for it.
 using ReferenceGradients = PerGradient<std::vector<double>>;
 
-// Reads dout, q, k, v, bias and mask from host memory, and ignores the other buffers.
+// Reads dout, dlse, q, k, v, bias and mask from host memory, and ignores the other buffers.
 ReferenceGradients ComputeReferenceGradients(const BackwardProblem& problem,
                                              const BackwardBuffers& buffers);
 
@@ -29,6 +30,7 @@ ReferenceGradients ComputeReferenceGradients(const BackwardProblem& problem,
 // values, with sums for its differences. An infinity counts as the dtype's largest value, or as
 // exact where the reference lies beyond that. Where the reference is NaN, the result must not be
 // finite; and it need not be anywhere in a sequence's KV head that has an input which is not.
+// For dbias, eps is the larger of q's and the bias's, and any such KV head excuses all of it.
 struct GradientReport {
   PerGradient<double> error = {};
   PerGradient<double> bound = {};
@@ -40,8 +42,9 @@ struct GradientReport {
   bool ok() const { return failure.empty(); }
 };
 
-// Judges dq, dk, dv and dsinks, in host memory, against the reference. Past options.max_flops it
-// checks evenly spaced KV heads, the first and the last among them.
+// Judges the gradients, in host memory, against the reference. Past options.max_flops it
+// checks evenly spaced KV heads, the first and the last among them. dbias sums over KV heads, so
+// with it all are checked.
 GradientReport CheckGradients(const BackwardProblem& problem, const BackwardBuffers& buffers,
                               const AccuracyOptions& options = {});
 
