@@ -68,6 +68,7 @@ struct Call {
   // Unless this is null, each sequence is a segment with this many keys, as a step on its own cache
   // is.
   const int64_t* kv_lens;
+  double dropout;  // Its seed is 0.
 };
 
 absl::StatusOr<Problem> MakeProblem(const Call& call) {
@@ -77,14 +78,16 @@ absl::StatusOr<Problem> MakeProblem(const Call& call) {
     return call.cu_seqlens != nullptr ? TensorSpec{*dtype, {length, heads, dim}}
                                       : TensorSpec{*dtype, {call.batch, length, heads, dim}};
   };
-  ProblemSpec spec = {
-      .q = tensor(call.q_len, call.heads, call.head_dim),
-      .k = tensor(call.kv_len, call.kv_heads, call.head_dim),
-      .v = tensor(call.kv_len, call.kv_heads, call.value_dim),
-      .bias = call.bias.Spec(),
-      .mask = call.mask.Spec(),
-      .options = {
-          .causal = call.causal != 0, .window_left = call.window_left, .softcap = call.softcap}};
+  ProblemSpec spec = {.q = tensor(call.q_len, call.heads, call.head_dim),
+                      .k = tensor(call.kv_len, call.kv_heads, call.head_dim),
+                      .v = tensor(call.kv_len, call.kv_heads, call.value_dim),
+                      .bias = call.bias.Spec(),
+                      .mask = call.mask.Spec(),
+                      .options = {.causal = call.causal != 0,
+                                  .window_left = call.window_left,
+                                  .softcap = call.softcap,
+                                  .dropout = call.dropout,
+                                  .seed = 0}};
   if (call.cu_seqlens != nullptr) {
     spec.options.cu_seqlens_q.assign(call.cu_seqlens, call.cu_seqlens + call.batch + 1);
     spec.options.cu_seqlens_k = spec.options.cu_seqlens_q;

@@ -56,6 +56,7 @@ class _Call(ctypes.Structure):
         ("deterministic", ctypes.c_int64),
         *((name, _Array) for name in ("bias", "mask")),
         *((name, ctypes.c_void_p) for name in ("host_page_table", "kv_lens")),
+        ("dropout", ctypes.c_double),
     )
 
 
@@ -122,6 +123,7 @@ def prepare(
     causal: bool = False,
     window_left: int = -1,
     softcap: float = 0,
+    dropout: float = 0,
     cu_seqlens: Sequence[int] = (),
     bias: torch.Tensor | None = None,
     mask: torch.Tensor | None = None,
@@ -162,6 +164,7 @@ def prepare(
         causal=causal,
         window_left=window_left,
         softcap=softcap,
+        dropout=dropout,
         pool_bytes=tensors["k"].nbytes,
         scratch_bytes=scratch_bytes,
         deterministic=deterministic,

@@ -72,7 +72,7 @@ def checked_runs(cell: Cell, names: list[str], dtype: torch.dtype) -> dict[str, 
             continue
         try:
             with warnings.catch_warnings(action="ignore"):  # PyTorch explains a refusal at length.
-                check(name, run())
+                check(name, run(), name in OURS)
         except RuntimeError as error:
             if name in OURS:
                 raise

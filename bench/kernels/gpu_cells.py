@@ -30,6 +30,7 @@ class Cell:
     queries: int = 0  # Each sequence ends with this many queries. 0 stands for one at each key.
     window_left: int = -1
     softcap: float = 0
+    dropout: float = 0
     q_gain: float = 1  # This multiplies q, and so the spread of the scores.
     bias: Callable[["Cell"], torch.Tensor] | None = None
     mask: Callable[["Cell"], torch.Tensor] | None = None
@@ -71,6 +72,7 @@ class Cell:
             causal=self.causal,
             window_left=self.window_left,
             softcap=self.softcap,
+            dropout=self.dropout,
             cu_seqlens=(0, *itertools.accumulate(self.lengths)) if ragged else (),
             bias=self.bias(self).to(dtype) if self.bias else None,
             mask=self.mask(self) if self.mask else None,
@@ -198,8 +200,14 @@ def backward(cell: Cell) -> Cell:
 
 
 BACKWARD_GRID = [backward(cell) for cell in GRID]
+DROPOUT = [
+    dataclasses.replace(cell, name=f"dropout {cell.name}", dropout=0.1)
+    for cell in GRID
+    if cell.head_dim <= 128
+]
 CELLS = [
     *(*GRID, *OTHER_DIMS, RAGGED, *DECODE, *EXTEND, *MODELS, *PEAKED, ONE_FORK, *FORKS),
     *(WINDOW, SOFTCAP, SOFTCAP_REACHED, UNMASKED, PADDING, BIAS, BLOCKS),
     *(*BACKWARD_GRID, backward(PADDING), backward(BLOCKS)),
+    *(*DROPOUT, *map(backward, DROPOUT)),
 ]

@@ -11,6 +11,30 @@ from gpu_peers import Inputs
 SAMPLED_ROWS = 100
 
 
+def dropout_factors(
+    cell: Cell, sequence: int, head: int, rows: torch.Tensor
+) -> torch.Tensor | float:
+    """Returns what attnd multiplies some rows of a square cell's weights by; see options.proto."""
+    if not cell.dropout:
+        return 1.0
+
+    def mix(x: int) -> int:
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    def codes(x: torch.Tensor) -> torch.Tensor:  # Products wrap, which keeps their low bits right.
+        x = x % 2**32
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return (x ^ x >> 16) | 1
+
+    high, low = divmod(mix((mix(0x9E3779B97F4A7C15) + (sequence << 32) + head) % 2**64), 2**32)
+    keys = torch.arange(cell.lengths[sequence], device=rows.device)
+    products = codes(low + rows)[:, None] * codes(high + keys) % 2**32
+    return (products > int(cell.dropout * 2**32)).double() / (1 - cell.dropout)
+
+
 def exact_samples(cell: Cell, x: Inputs) -> Iterator[tuple[torch.Tensor, int, torch.Tensor]]:
     """Yields (tokens, head, float64 output) for rows of the first, longest and last sequences."""
     q, k, v = (tensor.flatten(0, -3) for tensor in (x.q, x.k, x.v))
@@ -37,7 +61,8 @@ def exact_samples(cell: Cell, x: Inputs) -> Iterator[tuple[torch.Tensor, int, to
             scores[behind < 0] = -math.inf
         if cell.window_left >= 0:
             scores[behind > cell.window_left] = -math.inf
-        yield tokens, head, scores.softmax(-1) @ v[keys].double()
+        weights = scores.softmax(-1) * dropout_factors(cell, sequence, head, rows)
+        yield tokens, head, weights @ v[keys].double()
 
 
 def exact_gradients(cell: Cell, x: Inputs) -> tuple[torch.Tensor, ...]:
@@ -50,18 +75,21 @@ def exact_gradients(cell: Cell, x: Inputs) -> tuple[torch.Tensor, ...]:
         scores = scores.masked_fill(~visible, -math.inf)
     if cell.causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-    out = scores.softmax(-1) @ v
+    rows = torch.arange(len(q), device=q.device)
+    out = (scores.softmax(-1) * dropout_factors(cell, len(x.q) - 1, cell.heads - 1, rows)) @ v
     return tuple(torch.autograd.grad(out, (q, k, v), x.dout[-1, :, -1].double()))
 
 
-def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...]], None]:
+def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...], bool], None]:
     """Returns a function that raises unless an implementation's results are right."""
     gradients = exact_gradients(cell, x) if cell.backward else ()
     samples = [] if cell.backward else list(exact_samples(cell, x))
 
-    def check(name: str, results: tuple[torch.Tensor, ...]) -> None:
+    def check(name: str, results: tuple[torch.Tensor, ...], is_ours: bool) -> None:
         if not all(result.isfinite().all() for result in results):
             raise RuntimeError(f"{name} on {cell.name}: the output is not finite")
+        if cell.dropout and not is_ours:  # A peer drops other weights.
+            return
         pairs = [
             (results[0].flatten(0, -3)[tokens, head], exact) for tokens, head, exact in samples
         ]

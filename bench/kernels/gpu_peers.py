@@ -32,6 +32,7 @@ class Inputs:
     causal: bool
     window_left: int = -1
     softcap: float = 0
+    dropout: float = 0
     cu_seqlens: tuple[int, ...] = ()
     bias: torch.Tensor | None = None
     mask: torch.Tensor | None = None
@@ -42,7 +43,7 @@ class Inputs:
     def plain(self) -> bool:
         """Returns whether every FlashAttention can compute these inputs."""
         extras = self.bias is not None or self.mask is not None or self.forks or self.softcap
-        return not extras and self.window_left < 0
+        return not extras and not self.dropout and self.window_left < 0
 
     def varlen_arguments(self) -> tuple[Any, ...]:
         """Returns q, k, v, both cu_seqlens and both longest lengths, for the FlashAttentions."""
@@ -60,6 +61,7 @@ def _ours(backend: str, x: Inputs, paged: bool = False, **options: Any) -> Run:
         causal=x.causal,
         window_left=x.window_left,
         softcap=x.softcap,
+        dropout=x.dropout,
         cu_seqlens=x.cu_seqlens,
         bias=x.bias,
         mask=x.mask,
@@ -106,7 +108,9 @@ def _pytorch(backend: SDPBackend | None, x: Inputs) -> Forward | None:
 
     def run() -> torch.Tensor:
         with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
-            out = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+            out = scaled_dot_product_attention(
+                q, k, v, mask, x.dropout, is_causal=causal, enable_gqa=grouped
+            )
         return out.transpose(1, 2)
 
     return run
@@ -117,13 +121,13 @@ def _pytorch_with_mask(x: Inputs) -> Forward | None:
 
 
 def _fa2(x: Inputs) -> Forward | None:
-    if not x.plain:
+    if not dataclasses.replace(x, dropout=0).plain:
         return None
     if x.dout is not None:
         return _pytorch(SDPBackend.FLASH_ATTENTION, x)
     dense = (x.q, x.k, x.v, None, None, x.q.shape[1], x.k.shape[1])
-    # The arguments ask for no dropout, and no debug mask.
-    arguments = (*(x.varlen_arguments() if x.cu_seqlens else dense), 0.0, x.causal, False)
+    # The last argument asks for no debug mask.
+    arguments = (*(x.varlen_arguments() if x.cu_seqlens else dense), x.dropout, x.causal, False)
     return lambda: torch.ops.aten._flash_attention_forward(*arguments)[0]
 
 

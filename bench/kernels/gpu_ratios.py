@@ -62,4 +62,15 @@ def ratios(times: Times, sweep: Sequence[Cell]) -> dict[str, dict[str, float]]:
         compare("backward, d64 and d128", narrow, "any_order", peer)
         compare("backward, d256", wide, "attnd", peer)
     compare("backward", cells.BACKWARD_GRID, "portable", "fa2")
+    passes = [
+        [times.get(x.name, {}) for x in (cell, cells.backward(cell))] for cell in cells.DROPOUT
+    ]
+    sums = [
+        {name: forth[name] + back[name] for name in forth.keys() & back.keys()}
+        for forth, back in passes
+    ]
+    add(
+        "dropout, both passes: attnd / the best peer",
+        [(best(row), row.get("attnd")) for row in sums],
+    )
     return results

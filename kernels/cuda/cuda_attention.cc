@@ -106,7 +106,6 @@ class CudaAttentionImpl final : public CudaAttention {
 
  private:
   absl::StatusOr<const Kernel*> Choose(const Segment& segment) const {
-    if (segment.scoring.dropout.active()) return absl::UnimplementedError("a GPU has no dropout");
     ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment));
     ATTND_RETURN_IF_ERROR(CheckItems(CountItems(segment, *kernel)));
     return kernel;
@@ -115,10 +114,6 @@ class CudaAttentionImpl final : public CudaAttention {
   // Returns the kernel of the main stage.
   absl::StatusOr<const Kernel*> Choose(const BackwardSegment& segment) const {
     ATTND_RETURN_IF_ERROR(CheckHasNoPages(segment));
-    if (segment.forward.scoring.dropout.active() || segment.dlse.data != nullptr ||
-        segment.bias_sums.all != nullptr) {
-      return absl::UnimplementedError("a GPU has no dropout, dlse or bias_gradient");
-    }
     ATTND_ASSIGN_OR_RETURN(const Kernel* kernel,
                            ChooseKernel(kernels_, segment.forward, Stage::kBackward));
     ATTND_RETURN_IF_ERROR(CheckItems(backward::Part(segment, *kernel).MostItems(*kernel)));
