@@ -82,9 +82,8 @@ Band MakeBand(const AttentionOptions& options, const Run& run) {
 Dropout MakeDropout(const AttentionOptions& options, const Run& run) {
   if (options.dropout == 0) return {};
   const int64_t k_offset = OffsetOf(options.k_offset, run.first_sequence, 0);
-  Dropout dropout = Dropout::Of(options.dropout, options.seed.value_or(0));
-  dropout.first_sequence = static_cast<uint32_t>(options.first_sequence + run.first_sequence);
-  dropout.first_head = static_cast<uint32_t>(options.first_head);
+  Dropout dropout = Dropout::Of(options.dropout, options.seed.value_or(0),
+                                options.first_sequence + run.first_sequence, options.first_head);
   dropout.first_row = static_cast<uint32_t>(k_offset + ShiftOf(options, run));
   dropout.first_key = static_cast<uint32_t>(k_offset);
   return dropout;

@@ -4,7 +4,8 @@ set(hopper_sources
 set(portable_sources
   byte_copy.cu row_copy.cu
   sm80/bfloat16.cu sm80/float16.cu sm80/float32.cu
-  backward/rows.cu backward/sm80/bfloat16.cu backward/sm80/float16.cu backward/sm80/float32.cu)
+  backward/bias.cu backward/rows.cu
+  backward/sm80/bfloat16.cu backward/sm80/float16.cu backward/sm80/float32.cu)
 attnd_folder(attnd_kernels_cuda INSTALL kernels
   SOURCES cuda_attention.cc cuda_status.cc kernel_choice.cc launcher.cc repack.cc
           plan/forks.cc plan/layout.cc plan/schedule.cc plan/workspace.cc

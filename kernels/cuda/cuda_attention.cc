@@ -8,6 +8,7 @@
 #include "attnd/kernels/cuda_handles.h"
 #include "attnd/kernels/status_macros.h"
 #include "kernels/core/part_checks.h"
+#include "kernels/cuda/backward/bias.h"
 #include "kernels/cuda/backward/layout.h"
 #include "kernels/cuda/kernel_choice.h"
 #include "kernels/cuda/launcher.h"
@@ -83,6 +84,7 @@ class CudaAttentionImpl final : public CudaAttention {
   absl::Status RunBackward(std::span<const BackwardSegment> segments) override {
     Queue<backward::Part> queue;
     std::vector<const BackwardSegment*> checked;
+    std::vector<std::pair<backward::Part, const Kernel*>> with_bias_gradient;
     for (const BackwardSegment& segment : segments) {
       if (segment.sequences.empty() || (segment.keys.empty() && segment.forward.kv_len > 0))
         continue;
@@ -98,10 +100,17 @@ class CudaAttentionImpl final : public CudaAttention {
                                ChooseKernel(kernels_, segment.forward, stage));
         if (CountItems(part, *kernel) > 0) queue.launches[{stage, kernel}].push_back(part);
       }
+      if (segment.bias_sums.all != nullptr) with_bias_gradient.emplace_back(part, main);
       checked.push_back(&segment);
     }
     ATTND_RETURN_IF_ERROR(CheckScratchIsNotShared(checked));
-    return Start(std::move(queue));
+    ATTND_RETURN_IF_ERROR(Start(std::move(queue)));
+    for (const auto& [part, main] : with_bias_gradient) {
+      const backward::Plan plan = LayOutSegment(part, *main, 0, launcher_->gpu());
+      ATTND_RETURN_IF_ERROR(CudaStatus(LaunchBiasGradient(part.segment, plan, options_.stream),
+                                       "summing the gradient of a bias"));
+    }
+    return absl::OkStatus();
   }
 
  private:

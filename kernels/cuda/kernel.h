@@ -9,11 +9,12 @@
 
 namespace attnd::gpu {
 
-// A Variant says how much of Scoring a kernel computes. Two variants keep the common case fast and
+// A Variant says how much of Scoring a kernel computes. Few variants keep the common case fast and
 // the build short.
 enum class Variant : uint8_t {
   kPlain,    // It computes the scale, the band and the sinks.
-  kGeneral,  // It adds every option in tile/scores.cuh. In the sm_80 family, it also reads pages.
+  kDropout,  // It adds only dropout. Hopper's fused backward kernel has this variant.
+  kGeneral,  // It adds every option, and dropout. In the sm_80 family, it also reads pages.
 };
 
 enum class Family : uint8_t {
@@ -53,7 +54,7 @@ struct Kernel {
   // Returns whether the blocks stay on their multiprocessors, claim item after item, and load them
   // by TMA.
   bool persistent() const {
-    return family == Family::kSm90 && (stage == Stage::kForward || variant == Variant::kPlain);
+    return family == Family::kSm90 && (stage == Stage::kForward || variant != Variant::kGeneral);
   }
 };
 

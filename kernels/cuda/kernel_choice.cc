@@ -18,6 +18,14 @@ bool IsPlain(const Segment& segment, Family family) {
   return HasPlainScores(segment.scoring);
 }
 
+bool SuitsOptions(const Kernel& kernel, const Segment& segment) {
+  if (kernel.variant == Variant::kGeneral) return true;
+  if (kernel.variant == Variant::kPlain) return IsPlain(segment, kernel.family);
+  Segment rest = segment;
+  rest.scoring.dropout = {};
+  return segment.scoring.dropout.active() && IsPlain(rest, kernel.family);
+}
+
 // Returns whether a kernel with one consumer is quicker than the next larger one.
 bool SuitsOneConsumer(const Kernel& kernel, const Segment& segment) {
   // The larger kernels have a size for head dim 96, which those with one consumer round up.
@@ -41,10 +49,11 @@ bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
 std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
+  constexpr const char* kVariants[] = {"", "_dropout", "_general"};
   return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)],
                       Name(dtype), "_d", head_dim,
                       value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
-                      variant == Variant::kGeneral ? "_general" : "", small() ? "_small" : "");
+                      kVariants[static_cast<int>(variant)], small() ? "_small" : "");
 }
 
 std::vector<const Kernel*> KernelsFor(Family newest) {
@@ -70,8 +79,7 @@ absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& ker
   for (const Kernel* kernel : kernels) {
     if (kernel->stage != stage || !SuitsLengths(*kernel, segment)) continue;
     if (kernel->dtype == segment.dtype && kernel->head_dim >= segment.head_dim &&
-        kernel->value_dim >= segment.value_dim &&
-        (kernel->variant == Variant::kGeneral || IsPlain(segment, kernel->family))) {
+        kernel->value_dim >= segment.value_dim && SuitsOptions(*kernel, segment)) {
       return kernel;
     }
   }

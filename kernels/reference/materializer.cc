@@ -159,10 +159,9 @@ void Materializer::FindVisibleKeys(const Row& row) {
 void Materializer::FindDropoutFactors(const Row& row) {
   dropout_factors_.clear();
   if (options_.dropout == 0) return;
-  const Dropout dropout = Dropout::Of(options_.dropout, options_.seed.value_or(0));
-  const HeadCodes codes =
-      dropout.CodesOf(static_cast<int32_t>(options_.first_sequence + row.sequence),
-                      static_cast<int32_t>(options_.first_head + row.head));
+  const Dropout dropout = Dropout::Of(options_.dropout, options_.seed.value_or(0),
+                                      options_.first_sequence, options_.first_head);
+  const HeadCodes codes = dropout.CodesOf(row.sequence, row.head);
   const int64_t k_offset = ForSequence(options_.k_offset, row.sequence, 0);
   const uint32_t row_code = codes.rows[static_cast<int32_t>(k_offset + distance_to_first_key_)];
   for (const int64_t key : visible_) {

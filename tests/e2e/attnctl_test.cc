@@ -88,7 +88,9 @@ TEST_F(Attnctl, RunOnNpyFilesWithEveryOptionSavesWhatTheLibraryReturns) {
                                      .alibi_slopes = {0.5, 0.25},
                                      .sinks = {-INFINITY, 1},
                                      .cu_seqlens_q = {0, 10, 30},
-                                     .cu_seqlens_k = {0, 40, 90}});
+                                     .cu_seqlens_k = {0, 40, 90},
+                                     .dropout = 0.25,
+                                     .seed = 6});
   spec.bias = {DType::kFloat32, {20, 50}};
   spec.mask = {DType::kBool, {2, 1, 1, 50}};
   test::Case c = test::RandomCase(spec);
@@ -100,7 +102,7 @@ TEST_F(Attnctl, RunOnNpyFilesWithEveryOptionSavesWhatTheLibraryReturns) {
          "--bias @bias.npy --mask @mask.npy --scale -0.25 --q-offset -2,20 --k-offset -3 "
          "--window-left 9 --window-right 4 --sink-tokens 2 --softcap 5 --alibi-slopes 0.5,0.25 "
          "--sinks -inf,1 --cu-seqlens-q 0,10,30 --cu-seqlens-k 0,40,90 --verify --out @out.npy "
-         "--lse @lse.npy" +
+         "--lse @lse.npy --dropout 0.25 --dropout-seed 6" +
          (causal ? " --causal" : ""));
     c.spec.options.causal = causal;
     const Answer expected = Send(server_.client(), c);

@@ -13,7 +13,8 @@ namespace {
 TEST_P(OnDevice, BackwardResultsMeetTheAccuracyRuleUnaryAndStreamed) {
   const client::Client& client = server().client();
   for (uint64_t seed = 0; seed < 40; ++seed) {
-    const test::BackwardCase c = WithForwardPass(client, test::DrawCase(seed, {.max_length = 140}));
+    test::BackwardCase c = WithForwardPass(client, test::DrawCase(seed, {.max_length = 140}));
+    if (seed % 3 > 0) c = test::WithAllGradients(std::move(c));
     const BackwardBytes bytes = c.problem().bytes();
     // Its chunks end inside elements.
     const test::Gradients streamed =
@@ -85,6 +86,26 @@ TEST_P(OnDevice, BackwardAndForwardRequestsSideBySideKeepTheBitsThatTheyHaveAlon
   EXPECT_GT(std::ranges::max(batch_sizes), 1);
 }
 
+TEST_P(OnDevice, SplitRequestsKeepTheBitsOfDropoutAndOfABiasGradient) {
+  const client::Client& client = server().client();
+  using Axes = std::vector<int64_t>;
+  // The bias lets the client cut both axes, only the heads, only the sequences, and neither.
+  for (const auto& [axes, parts] :
+       {std::pair(Axes{2, 2, 1, 2}, 4), {{2, 1, 2}, 2}, {{2, 1, 1, 2}, 2}, {{2}, 1}}) {
+    ProblemSpec spec =
+        test::MakeSpec({DType::kFloat32, 2, 4200, 2, 2, 2, 128}, {.dropout = 0.3, .seed = 5});
+    spec.bias = {DType::kFloat32, axes};
+    const test::BackwardCase c =
+        test::WithAllGradients(WithForwardPass(client, test::RandomCase(spec)));
+    const auto split = client.AttentionBackward(RequestOf(c));
+    ASSERT_TRUE(split.ok()) << split.status();
+    EXPECT_EQ(split->parts, parts);
+    const auto whole = client::Client::Connect(server().address(), {.connections = 1}).value();
+    EXPECT_EQ(test::BitDifference(c, ToGradients(c, split), Send(whole, c)), "");
+    EXPECT_EQ(test::BitDifference(c.forward, c.result, Send(whole, c.forward)), "");
+  }
+}
+
 TEST(Backward, RefusesTensorsThatDoNotSuitTheForwardRequest) {
   const client::Client& client = SharedServer("cpu").client();
   const test::BackwardCase c = WithForwardPass(client, test::RandomCase({.q_len = 3, .kv_len = 2}));
@@ -97,6 +118,8 @@ TEST(Backward, RefusesTensorsThatDoNotSuitTheForwardRequest) {
   expect_refusal([](auto& r) { r.lse.data = r.lse.data.first(4); }, "lse.data: got 4 bytes");
   test::Bytes dq(5);
   expect_refusal([&](auto& r) { r.into.dq = dq; }, "into.dq: got 5 bytes");
+  expect_refusal([&](auto& r) { r.into.dbias = dq; }, "into.dbias: got a place");
+  expect_refusal([](auto& r) { r.bias_gradient = true; }, "bias: got nothing");
   ExpectFailure(client.AttentionBackward(RequestOf(c), {.on_block = [](const auto&) {}}),
                 absl::StatusCode::kInvalidArgument, "on_block");
 }

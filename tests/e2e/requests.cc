@@ -18,10 +18,13 @@ client::Request RequestOf(const test::Case& c) {
 
 client::BackwardRequest RequestOf(const test::BackwardCase& c) {
   const BackwardSpec spec = test::MakeBackwardSpec(c.forward.spec);
-  return {.forward = RequestOf(c.forward),
-          .dout = {spec.dout, c.dout},
-          .out = {spec.out, c.result.out},
-          .lse = {spec.lse, std::as_bytes(std::span(c.result.lse))}};
+  return {
+      .forward = RequestOf(c.forward),
+      .dout = {spec.dout, c.dout},
+      .out = {spec.out, c.result.out},
+      .lse = {spec.lse, std::as_bytes(std::span(c.result.lse))},
+      .dlse = c.dlse.empty() ? std::nullopt : std::optional(client::TensorRef{spec.lse, c.dlse}),
+      .bias_gradient = c.bias_gradient};
 }
 
 client::CallOptions Unary() { return {.transport = client::Transport::kUnary}; }
@@ -60,7 +63,8 @@ test::Gradients ToGradients(const test::BackwardCase& c,
     return test::Bytes(tensor.data().data(), tensor.data().data() + tensor.data().size());
   };
   return {bytes(gradients->dq), bytes(gradients->dk), bytes(gradients->dv),
-          bytes(gradients->dsinks_shares)};
+          bytes(gradients->dsinks_shares),
+          gradients->dbias ? bytes(*gradients->dbias) : test::Bytes()};
 }
 
 test::Gradients Send(const client::Client& client, const test::BackwardCase& c,

@@ -79,15 +79,8 @@ void Compute(const Case& c, WorkPlan& plan, double share, Backend& backend) {
 
 void Compute(const BackwardCase& c, WorkPlan& plan, double share, Backend& backend) {
   const BackwardProblem problem = c.problem();
-  const BackwardBytes& bytes = problem.bytes();
-  Gradients gradients = {Bytes(bytes.dq, kUnwritten), Bytes(bytes.dk, kUnwritten),
-                         Bytes(bytes.dv, kUnwritten), Bytes(bytes.dsinks, kUnwritten)};
-  BackwardBuffers buffers = c.inputs();
-  buffers.dq = gradients.dq.data();
-  buffers.dk = gradients.dk.data();
-  buffers.dv = gradients.dv.data();
-  buffers.dsinks = reinterpret_cast<float*>(gradients.dsinks.data());
-  RunAll(problem, buffers, plan, share, backend);
+  Gradients gradients = RoomForGradients(problem, kUnwritten);
+  RunAll(problem, BuffersOf(c, gradients), plan, share, backend);
   FUZZ_CHECK(BitDifference(c, gradients, ComputeDirectly(c)).empty());
 }
 
@@ -116,8 +109,10 @@ void Fuzz(Choices choices) {
   }
 
   if (const std::optional<Case> c = CaseIfSmall(operation)) {
-    return parsed->backward ? Compute(BackwardOf(*c), *plan, share, backend)
-                            : Compute(*c, *plan, share, backend);
+    if (!parsed->backward) return Compute(*c, *plan, share, backend);
+    BackwardCase both = BackwardOf(*c);
+    both.bias_gradient = parsed->backward->bias_gradient();
+    return Compute(both, *plan, share, backend);
   }
   const BackwardBuffers nowhere = PlaceholderBackwardBuffers();
   plan->Bind(operation, nowhere, static_cast<std::byte*>(nowhere.dq));

@@ -95,6 +95,7 @@ void DrawBackward(Choices& choices, v1::AttendRequest& request) {
   shape.pop_back();
   Describe(v1::DATA_TYPE_FLOAT32, shape, choices, *backward.mutable_lse());
   if (choices.OneIn(4)) backward.set_deterministic(choices.OneIn(2));
+  if (request.has_bias()) backward.set_bias_gradient(choices.OneIn(2));
 }
 
 }  // namespace
@@ -145,6 +146,11 @@ void DrawHeader(Choices& choices, v1::AttendStreamRequest& header) {
   DrawOptions(batch, heads, choices, options);
   request.set_priority(static_cast<v1::Priority>(choices.Below(choices.OneIn(kRarely) ? 6 : 4)));
   if (choices.OneIn(4)) DrawBackward(choices, request);
+  if (choices.OneIn(8)) {
+    options.set_dropout(MostlyReal(choices.Below(9) / 8.0, choices));
+    options.set_seed(choices.Bits());
+    options.set_first_head(DrawSize(0, 4, choices));
+  }
 }
 
 std::optional<Case> CaseIfSmall(const Operation& operation) {

@@ -41,7 +41,10 @@ class Stream {
     header.set_with_lanes(with_lanes_);
     const absl::StatusOr<ParsedRequest> parsed = ParseHeader(header);
     if (parsed.ok()) case_ = CaseIfSmall(parsed->operation());
-    if (case_ && parsed->backward) backward_ = BackwardOf(*case_);
+    if (case_ && parsed->backward) {
+      backward_ = BackwardOf(*case_);
+      backward_->bias_gradient = parsed->backward->bias_gradient();
+    }
     if (case_ && choices.OneIn(4)) {
       header.mutable_header()->mutable_k()->set_data(Take(Role::kK, std::ssize(case_->k)));
     }
@@ -143,7 +146,9 @@ class Stream {
 
   std::string_view Input(Role role) const {
     if (!case_) return "";
-    return (backward_ ? WholeInputs(*backward_) : WholeInputs(*case_))[static_cast<int>(role)].data;
+    const std::vector<InputChunk> inputs =
+        backward_ ? WholeInputs(*backward_) : WholeInputs(*case_);
+    return std::ranges::find(inputs, role, &InputChunk::role)->data;
   }
 
   std::string Take(Role role, int64_t most_bytes) {

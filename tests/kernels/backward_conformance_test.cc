@@ -54,7 +54,37 @@ TEST_P(BackwardConformance, DrawsAreAccurate) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     const DrawLimits limits =
         seed % 5 == 0 ? DrawLimits{50, GetParam().max_head_dim} : DrawLimits{220, 48};
-    if (TakeNext()) ExpectRight(DrawCase(seed, limits));
+    if (!TakeNext()) continue;
+    BackwardCase c = Prepare(DrawCase(seed, limits));
+    if (seed % 3 > 0) c = WithAllGradients(std::move(c));
+    ExpectRight(c, RunAlone(backend(), c));
+  }
+}
+
+TEST_P(BackwardConformance, ABiasGetsItsGradientSummedOverAnyAxesInBitsThatNoCutChanges) {
+  for (int axes = 0; axes < 16; ++axes) {
+    if (!TakeNext()) continue;
+    // On a GPU, the larger head dims take the products in several pieces.
+    const int64_t d = GetParam().is_gpu && axes % 4 == 3 ? 136 : 8;
+    ProblemSpec spec =
+        MakeSpec({kGradientTypes[axes % 3], 3, 70, 200, 4, 2, d}, {.causal = axes % 5 == 0});
+    spec.bias = {kGradientTypes[axes / 2 % 3], {3, 4, 70, 200}};
+    for (int axis = 0; axis < 4; ++axis) {
+      if ((axes >> axis & 1) == 0) spec.bias->shape[axis] = 1;
+    }
+    const BackwardCase c = WithAllGradients(Prepare(RandomCase(spec)));
+    const Gradients whole = Differentiate(c);
+    ExpectRight(c, whole);
+    ExpectSame(c, whole, RunInSlices(backend(), c, axes));
+  }
+}
+
+TEST_P(BackwardConformance, ABiasThatMeetsNoScoreGetsAGradientOfZero) {
+  for (const Shape& shape : {Shape{.batch = 0, .kv_len = 3}, Shape{.q_len = 0, .kv_len = 3}}) {
+    ProblemSpec spec = MakeSpec(shape, {.sinks = {1}});
+    spec.bias = {DType::kFloat16, {3}};
+    const Gradients got = Differentiate(WithAllGradients(Prepare(RandomCase(spec))));
+    EXPECT_THAT(ToFloats(DType::kFloat16, got.dbias), testing::ElementsAre(0, 0, 0));
   }
 }
 
@@ -227,7 +257,8 @@ TEST_P(BackwardConformance, OffsetsPastTwoToThe31ElementsAreAccurate) {
 TEST_P(BackwardConformance, BitsDoNotDependOnTheRunTheLayoutOrTheSlices) {
   for (uint64_t seed = 2000; seed < 2040; ++seed) {
     if (!TakeNext()) continue;
-    const BackwardCase c = Prepare(DrawCase(seed, {.max_length = 500, .max_head_dim = 64}));
+    BackwardCase c = Prepare(DrawCase(seed, {.max_length = 500, .max_head_dim = 64}));
+    if (seed % 3 > 0) c = WithAllGradients(std::move(c));
     const Gradients whole = Differentiate(c);
     for (const Layout layout :
          {Layout::kDense, Layout::kPadded, Layout::kHeadMajor, Layout::kUnaligned}) {
@@ -242,7 +273,8 @@ TEST_P(BackwardConformance, BitsDoNotDependOnNeighbours) {
   std::vector<BackwardCase> cases;
   for (uint64_t seed = 3000; seed < 3040; ++seed) {
     if (TakeNext())
-      cases.push_back(Prepare(DrawCase(seed, {.max_length = 300, .max_head_dim = 64})));
+      cases.push_back(
+          WithAllGradients(Prepare(DrawCase(seed, {.max_length = 300, .max_head_dim = 64}))));
   }
   const std::vector<Gradients> together = RunTogether(backend(), cases).value();
   for (size_t i = 0; i < cases.size(); ++i)

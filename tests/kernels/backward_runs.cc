@@ -41,12 +41,15 @@ absl::StatusOr<Gradients> RunInSlices(Backend& backend, const BackwardCase& c, u
     ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, backend.PlanBackward(part));
     for (const Range sequences : Cut(part.forward.batch, 1, random)) {
       std::vector<Range> slices = Cut(part.forward.kv_len, plan.tile_keys, random);
-      if (slices.empty()) slices.emplace_back();
-      if (runs.size() < slices.size()) runs.resize(slices.size());
+      // BiasSums wants one sequence after the other.
+      if (slices.empty() || (c.bias_gradient && sequences.size() > 1))
+        slices = {{0, part.forward.kv_len}};
+      const size_t first = c.bias_gradient && !runs.empty() ? runs.size() - 1 : 0;
+      if (runs.size() < first + slices.size()) runs.resize(first + slices.size());
       for (size_t n = 0; n < slices.size(); ++n) {
         part.sequences = sequences;
         part.keys = slices[n];
-        runs[n].push_back(part);
+        runs[first + n].push_back(part);
       }
     }
   }

@@ -79,6 +79,11 @@ TEST(Problem, RefusesBadOptions) {
   ExpectRefused({.alibi_slopes = {1, 2, 3, INFINITY}}, "alibi_slopes: got inf");
   ExpectRefused({.sinks = {1}}, "sinks: got 1 values");
   ExpectRefused({.sinks = {1, 2, 3, NAN}}, "sinks: got nan");
+  ExpectRefused({.dropout = 1.5, .seed = 1}, "dropout: got 1.5");
+  ExpectRefused({.dropout = NAN, .seed = 1}, "dropout: got nan");
+  ExpectRefused({.dropout = 0.1}, "seed: got nothing");
+  ExpectRefused({.first_sequence = -1}, "first_sequence: got -1");
+  ExpectRefused({.first_head = kMaxHeads + 1}, "first_head: got 65537");
 }
 
 TEST(Problem, RefusesBadCuSeqlens) {

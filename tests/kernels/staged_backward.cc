@@ -57,6 +57,12 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
       staged.Place(spec.q, nullptr, other), staged.Place(spec.k, nullptr, other),
       staged.Place(spec.v, nullptr, other),
       staged.Place(with_one_column(problem.dsinks_spec()), nullptr, Layout::kDense)};
+  const Placed dlse = staged.Place(with_one_column(problem.forward().lse_spec()),
+                                   c.dlse.empty() ? nullptr : c.dlse.data(), other);
+  const int64_t bias_elements = problem.bytes().bias_sums / SizeOf(DType::kFloat32);
+  staged.gradients_.dbias = staged.Place({spec.bias.value_or(spec.q).dtype, {bias_elements, 1, 1}},
+                                         nullptr, Layout::kDense);
+  const int64_t bias_sums = staged.Append(nullptr, problem.bytes().bias_sums);
   const TensorBytes& bytes = problem.bytes().forward;
   const int64_t bias = staged.Append(host.bias, bytes.bias);
   const int64_t mask = staged.Append(host.mask, bytes.mask);
@@ -72,7 +78,10 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
                           base,
                           base,
                           base,
-                          floats(gradients.dsinks.offset)});
+                          floats(gradients.dsinks.offset),
+                          floats(0),
+                          base + gradients.dbias.offset,
+                          floats(bias_sums)});
     for (BackwardSegment& s : segments) {
       // Each view is still that of a dense tensor at `base`.
       const auto move = [&](auto& view, const Placed& to, int64_t length) {
@@ -87,6 +96,7 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
       move(forward.out, out, forward.q_len);
       move(forward.lse, lse, forward.q_len);
       move(s.dout, dout, forward.q_len);
+      if (!c.dlse.empty()) move(s.dlse, dlse, forward.q_len);
       move(s.dq, gradients.dq, forward.q_len);
       move(s.dk, gradients.dk, forward.kv_len);
       move(s.dv, gradients.dv, forward.kv_len);
@@ -99,6 +109,7 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
     ATTND_ASSIGN_OR_RETURN(const KernelPlan plan, backend.PlanBackward(segment));
     staged.scratch_.emplace_back(staged.Append(nullptr, plan.scratch_bytes), plan.scratch_bytes);
   }
+  staged.scratch_.emplace_back(bias_sums, problem.bytes().bias_sums);
   staged.Append(nullptr, 0);
 
   ATTND_ASSIGN_OR_RETURN(staged.memory_, backend.Allocate(std::ssize(staged.image_)));
@@ -130,7 +141,8 @@ absl::StatusOr<Gradients> StagedBackward::Collect() const {
     return dense;
   };
   Gradients gradients = {take("dq", gradients_.dq), take("dk", gradients_.dk),
-                         take("dv", gradients_.dv), take("dsinks", gradients_.dsinks)};
+                         take("dv", gradients_.dv), take("dsinks", gradients_.dsinks),
+                         take("dbias", gradients_.dbias)};
   ATTND_RETURN_IF_ERROR(status);
   for (const auto& [offset, bytes] : scratch_) std::fill_n(&found[offset], bytes, kPoison);
   if (std::memcmp(found.data(), image_.data(), found.size()) != 0) {

@@ -45,7 +45,7 @@ class StagedBackward {
   Backend* backend_;
   std::vector<BackwardSegment> segments_;
   PerGradient<Placed> gradients_;
-  std::vector<std::pair<int64_t, int64_t>> scratch_;  // The offset and size of each segment's.
+  std::vector<std::pair<int64_t, int64_t>> scratch_;  // The offset and size of each piece.
   Bytes image_;
   DeviceMemory memory_;
 };

@@ -17,6 +17,7 @@ class Materialized(NamedTuple):
     magnitude: float  # The largest entry of P |V|.
     largest_score: float
     weights: list  # Of each sequence: [heads, q_len, kv_len + 1], with the sink's last.
+    factors: list  # Of each sequence: [heads, q_len, kv_len], what dropout multiplies them by.
 
 
 def to_torch(array):
@@ -27,6 +28,34 @@ def to_torch(array):
 
 def _largest(values):
     return values.abs().max().item() if values.numel() else 0.0
+
+
+def _mix(x, bits, steps):
+    """Each step is a shift and a multiplier."""
+    x %= 2**bits
+    for shift, multiplier in steps:
+        x = (x ^ x >> shift) * multiplier % 2**bits
+    return x
+
+
+def _dropout_factors(index, heads, p, j, options):
+    """Follows options.proto, in Python's own integers."""
+    factors = torch.ones(heads, len(p), len(j), dtype=torch.float64)
+    if not (rate := options.get("dropout")):
+        return factors
+    splitmix = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
+    murmur = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)
+    origin = _mix(options["seed"] + 0x9E3779B97F4A7C15, 64, splitmix)
+    origin += 2**32 * (options.get("first_sequence", 0) + index) + options.get("first_head", 0)
+    for head in range(heads):
+        high, low = divmod(_mix(origin + head, 64, splitmix), 2**32)
+        rows, keys = (
+            np.array([_mix(start + n, 32, murmur) | 1 for n in positions.tolist()], np.uint64)
+            for start, positions in [(low, p), (high, j)]
+        )
+        kept = np.outer(rows, keys) % 2**32 > int(rate * 2**32)
+        factors[head] *= torch.from_numpy(kept / (1 - rate))
+    return factors
 
 
 def _one_sequence(q, k, v, index, options):
@@ -72,15 +101,19 @@ def _one_sequence(q, k, v, index, options):
 
     sinks = to_torch(options.get("sinks", [-math.inf] * heads)).to(q.dtype)
     scores = torch.cat([scores, sinks[:, None, None].expand(heads, q_len, 1)], dim=-1)
-    with_sink = scores.softmax(dim=-1).nan_to_num(nan=0.0)  # NaN: nothing was visible.
-    weights = with_sink[..., :-1]
+    unseen = (scores == -math.inf).all(dim=-1, keepdim=True)
+    safe = scores.masked_fill(unseen, 0)  # Or the gradients of those rows would be NaN.
+    with_sink = safe.softmax(dim=-1).masked_fill(unseen, 0).nan_to_num(nan=0.0)
+    factors = _dropout_factors(index, heads, p[:, 0], j[0], options)
+    weights = with_sink[..., :-1] * factors.to(q.dtype)
     has_weight = scores.isfinite() & (scores >= scores.amax(dim=-1, keepdim=True) - 104)
     return Materialized(
         out=torch.einsum("hqk,khd->qhd", weights, v),
-        lse=scores.logsumexp(dim=-1).T,
+        lse=safe.logsumexp(dim=-1).masked_fill(unseen[..., 0], -math.inf).T,
         magnitude=_largest(torch.einsum("hqk,khd->qhd", weights, v.abs())),
         largest_score=_largest(scores[has_weight]),
         weights=[with_sink.detach()],
+        factors=[factors],
     )
 
 
@@ -95,9 +128,9 @@ def materialize(q, k, v, options, dtype=torch.float64):
     join = torch.cat if "cu_seqlens_q" in options else torch.stack
     (q,), (k, v) = _sequences(options, "cu_seqlens_q", q), _sequences(options, "cu_seqlens_k", k, v)
     parts = [_one_sequence(*qkv, b, options) for b, qkv in enumerate(zip(q, k, v, strict=True))]
-    outs, lses, magnitudes, scores, weights = zip(*parts, strict=True)
-    weights = [each for (each,) in weights]
-    return Materialized(join(outs), join(lses), max(magnitudes), max(scores), weights)
+    outs, lses, magnitudes, scores, *lists = zip(*parts, strict=True)
+    weights, factors = ([each for (each,) in one] for one in lists)
+    return Materialized(join(outs), join(lses), max(magnitudes), max(scores), weights, factors)
 
 
 def assert_accurate(out, lse, q, k, v, **options):
@@ -117,49 +150,69 @@ def assert_accurate(out, lse, q, k, v, **options):
 
 
 def _gradients(dout, qkv, options, dtype):
-    leaves = [to_torch(x).detach().to(dtype).requires_grad_() for x in qkv]
+    """Returns the forward pass, and each gradient that `options` asks for by its tensor's name."""
+    leaves = {name: to_torch(x).detach().to(dtype) for name, x in zip("qkv", qkv, strict=True)}
     if "sinks" in options:
-        leaves.append(to_torch(options["sinks"]).detach().double().requires_grad_())
-        options = options | dict(sinks=leaves[3])
-    forward = materialize(*leaves[:3], options, dtype)
-    return forward, [x.double() for x in torch.autograd.grad(forward.out, leaves, dout.to(dtype))]
+        leaves["sinks"] = to_torch(options["sinks"]).detach().double()
+    if options.get("bias_gradient"):
+        leaves["bias"] = to_torch(options["bias"]).detach().double()
+    leaves = {name: x.requires_grad_() for name, x in leaves.items()}
+    forward = materialize(leaves["q"], leaves["k"], leaves["v"], options | leaves, dtype)
+    results, seeds = [forward.out], [dout.to(dtype)]
+    if "dlse" in options:
+        results.append(forward.lse)
+        seeds.append(to_torch(options["dlse"]).to(dtype))
+    gradients = torch.autograd.grad(results, list(leaves.values()), seeds)
+    return forward, {name: x.double() for name, x in zip(leaves, gradients, strict=True)}
 
 
-def _gradient_magnitudes(weights, tensors, options):
-    """The largest entries of dq, dk, dv and dsinks, by their formulas on absolute values."""
+def _gradient_magnitudes(forward, tensors, options):
+    """The largest entries of each gradient, by their formulas on absolute values."""
     dout, q, k, v = (to_torch(x).detach().double().abs() for x in tensors)
+    dlse = to_torch(options.get("dlse", torch.zeros(q.shape[:-1]))).double().abs()
     ratio = q.shape[-2] // k.shape[-2]
     scale = abs(options.get("scale", 1 / math.sqrt(q.shape[-1])))
     k, v = (x.repeat_interleave(ratio, dim=-2) for x in (k, v))
     sides = (
-        *_sequences(options, "cu_seqlens_q", dout, q),
+        *_sequences(options, "cu_seqlens_q", dout, q, dlse),
         *_sequences(options, "cu_seqlens_k", k, v),
     )
     largest, dsinks = [], 0
-    for with_sink, dout, q, k, v in zip(weights, *sides, strict=True):
-        p, dp = with_sink[..., :-1], torch.einsum("qhd,khd->hqk", dout, v)
-        delta = (p * dp).sum(-1, keepdim=True)
+    lengths = [max(x.shape[axis] for x in forward.factors) for axis in (1, 2)]
+    dscores = torch.zeros(len(forward.factors), q.shape[-2], *lengths, dtype=torch.float64)
+    for own, with_sink, factors, dout, q, dlse, k, v in zip(
+        dscores, forward.weights, forward.factors, *sides, strict=True
+    ):
+        p, dp = with_sink[..., :-1], factors * torch.einsum("qhd,khd->hqk", dout, v)
+        delta = (p * dp).sum(-1, keepdim=True) + dlse.T[..., None]
+        own[:, : len(q), : len(k)] = p * (dp + delta)
         ds = scale * p * (dp + delta)
         dk, dv = (
             torch.einsum("hqk,qhd->khd", *pair).unflatten(1, (-1, ratio)).sum(2)
-            for pair in [(ds, q), (p, dout)]
+            for pair in [(ds, q), (p * factors, dout)]
         )
         largest.append([_largest(x) for x in (torch.einsum("hqk,khd->qhd", ds, k), dk, dv)])
         dsinks += (with_sink[..., -1:] * delta).sum((1, 2))
-    return [*map(max, zip(*largest, strict=True)), _largest(dsinks)]
+    dbias = dscores.sum_to_size(options["bias"].shape) if options.get("bias_gradient") else dscores
+    return [*map(max, zip(*largest, strict=True)), _largest(dsinks), _largest(dbias)]
 
 
 def assert_accurate_gradients(gradients, dout, q, k, v, **options):
-    """Holds dq, dk, dv and dsinks to thrice the error of autograd in q's dtype, plus rounding."""
+    """Holds dq, dk, dv, dsinks and dbias to thrice autograd's error in q's dtype, plus rounding."""
     dout, dtype = to_torch(dout).detach(), to_torch(q).dtype
     forward, exact = _gradients(dout, (q, k, v), options, torch.float64)
     _, plain = _gradients(dout, (q, k, v), options, dtype)
-    magnitudes = _gradient_magnitudes(forward.weights, (dout, q, k, v), options)
-    rounding = torch.finfo(dtype).eps + 2**-21 * (1 + forward.largest_score)
-    for i, name in enumerate(["dq", "dk", "dv", "dsinks"][: len(exact)]):
+    magnitudes = _gradient_magnitudes(forward, (dout, q, k, v), options)
+    dtypes = dict(q=dtype, k=dtype, v=dtype, sinks=torch.float32)
+    dtypes["bias"] = to_torch(options.get("bias", 0.0)).dtype
+    for i, name in enumerate(dtypes):
+        if name not in exact:
+            continue
         ours = to_torch(gradients[i])
-        assert (ours.dtype, ours.shape) == (dtype if i < 3 else torch.float32, exact[i].shape), name
-        plain_error = _largest(plain[i] - exact[i])
+        assert (ours.dtype, ours.shape) == (dtypes[name], exact[name].shape), name
+        eps = max(torch.finfo(dtype).eps, torch.finfo(ours.dtype).eps)
+        rounding = eps + 2**-21 * (1 + forward.largest_score)
+        plain_error = _largest(plain[name] - exact[name])
         bound = 3 * (plain_error if math.isfinite(plain_error) else 0) + rounding * magnitudes[i]
-        error = _largest(ours.double() - exact[i])
-        assert error <= bound, f"{name} is off by {error:.3g}, and may be by {bound:.3g}"
+        error = _largest(ours.double() - exact[name])
+        assert error <= bound, f"d{name} is off by {error:.3g}, and may be by {bound:.3g}"

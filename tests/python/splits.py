@@ -9,6 +9,7 @@ OPTIONS = {
     "plain": {},
     "per_sequence": dict(causal=True, q_offset=[0, 9, -4], k_offset=[3, 0, 1]),
     "one_offset": dict(causal=True, q_offset=5, window=(9, 2), sink_tokens=2, softcap=2.0),
+    "dropout": dict(dropout=0.3, seed=7, first_sequence=2, first_head=1, q_offset=[0, 9, -4]),
     "per_head": dict(alibi_slopes=_random.random(6), sinks=_random.standard_normal(6)),
     "slopes_of_each": dict(alibi_slopes=_random.random((3, 6))),
     "bias_and_mask": dict(bias=SCORES, mask=SCORES.T.copy().T > -1),

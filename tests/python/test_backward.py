@@ -19,7 +19,7 @@ from support import (
 from test_backward_reference import draw
 
 Code = grpc.StatusCode
-NAMES = "dq", "dk", "dv", "dsinks"
+NAMES = "dq", "dk", "dv", "dsinks", "dbias"
 pytestmark = pytest.mark.filterwarnings("error:attnd")  # Going over the wire instead is a failure.
 
 
@@ -40,7 +40,7 @@ def assert_same_bits(result, expected):
         ours, theirs = getattr(result, name), getattr(expected, name)
         if ours is not None or theirs is not None:
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-            np.testing.assert_array_equal(ours.view(np.uint8), theirs.view(np.uint8), name)
+            assert ours.tobytes() == theirs.tobytes(), name
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -60,7 +60,7 @@ def test_arrays_of_several_tiles_agree_with_autograd(client, dtype, d):
     tensors = inputs_of(client, qkv, **options)
     g = client.attention_backward(*tensors, **options)
     gradients = [getattr(g, name) for name in NAMES]
-    assert all(type(x) is np.ndarray and x.flags.writeable for x in gradients)
+    assert all(type(x) is np.ndarray and x.flags.writeable for x in gradients[:4])
     assert g.stats.kernel
     oracle.assert_accurate_gradients(gradients, *tensors[:4], **options)
 
@@ -101,8 +101,8 @@ def test_empty_tensors_give_zeros(client, shape, transport):
     options = dict(sinks=[1, 2, 3, 4], transport=transport)
     qkv = random_qkv(**shape)
     g = client.attention_backward(*inputs_of(client, qkv, **options), **options)
-    assert [getattr(g, name).shape for name in NAMES] == [*(x.shape for x in qkv), (4,)]
-    assert not any(getattr(g, name).any() for name in NAMES)
+    assert [getattr(g, name).shape for name in NAMES[:4]] == [*(x.shape for x in qkv), (4,)]
+    assert not any(getattr(g, name).any() for name in NAMES[:4])
 
 
 def test_dout_may_have_any_strides(cpu_client):

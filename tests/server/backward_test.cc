@@ -21,7 +21,8 @@ int32_t TileKeys(const Rig& rig, const BackwardCase& c) {
 TEST(BackwardJob, GivesTheSameBitsHoweverItIsChunkedAndSliced) {
   for (uint64_t seed = 0; seed < 100; ++seed) {
     Random random(seed);
-    const BackwardCase c = BackwardOf(DrawCase(seed, {.max_length = 400, .max_head_dim = 16}));
+    BackwardCase c = BackwardOf(DrawCase(seed, {.max_length = 400, .max_head_dim = 16}));
+    if (seed % 3 > 0) c = WithAllGradients(std::move(c));
     Rig rig({.memory_bytes = 1 << 30,
              .launch_size = {.flops = static_cast<double>(random.LogUniform(1'000'000'000))}});
     auto job = Job::Admit(*rig.scheduler, c.problem(), {}).value();  // Only to learn its size.
@@ -39,7 +40,8 @@ TEST(BackwardJob, GivesTheSameBitsHoweverItIsChunkedAndSliced) {
       if (rig.workers[0]->busy() && (rest.empty() || random.Chance(0.7))) {
         rig.workers[0]->Finish(rig.backends[0]->Run(0, rig.workers[0]->work()));
         EXPECT_TRUE(check(Role::kDq, expected.dq) && check(Role::kDk, expected.dk) &&
-                    check(Role::kDv, expected.dv) && check(Role::kDsinks, expected.dsinks))
+                    check(Role::kDv, expected.dv) && check(Role::kDsinks, expected.dsinks) &&
+                    check(Role::kDbias, expected.dbias))
             << c.forward.Describe();
         continue;
       }

@@ -16,11 +16,15 @@ BackwardSpec MakeBackwardSpec(const ProblemSpec& spec) {
 BackwardProblem BackwardCase::problem() const {
   BackwardSpec spec = MakeBackwardSpec(forward.spec);
   spec.deterministic = deterministic;
+  if (!dlse.empty()) spec.dlse = spec.lse;
+  spec.bias_gradient = bias_gradient;
   return BackwardProblem::Create(std::move(spec)).value();
 }
 
 BackwardBuffers BackwardCase::inputs() const {
-  BackwardBuffers buffers = {.forward = forward.inputs(), .dout = dout.data()};
+  BackwardBuffers buffers = {.forward = forward.inputs(),
+                             .dout = dout.data(),
+                             .dlse = reinterpret_cast<const float*>(dlse.data())};
   buffers.forward.out = const_cast<std::byte*>(result.out.data());  // They are only read.
   buffers.forward.lse = const_cast<float*>(result.lse.data());
   return buffers;
@@ -32,21 +36,40 @@ BackwardCase MakeBackwardCase(Case c, Result result, uint64_t seed) {
   return {std::move(c), std::move(result), std::move(dout)};
 }
 
-std::string GradientFailure(const BackwardCase& c, const Gradients& gradients,
-                            const AccuracyOptions& options) {
-  const BackwardProblem problem = c.problem();
+BackwardCase WithAllGradients(BackwardCase c) {
+  Random random(c.dout.size());
+  c.dlse = RandomTensor(c.forward.problem().lse_spec(), random);
+  c.bias_gradient = c.forward.spec.bias.has_value();
+  return c;
+}
+
+Gradients RoomForGradients(const BackwardProblem& problem, std::byte fill) {
   const BackwardBytes& bytes = problem.bytes();
-  if (std::ssize(gradients.dq) != bytes.dq || std::ssize(gradients.dk) != bytes.dk ||
-      std::ssize(gradients.dv) != bytes.dv || std::ssize(gradients.dsinks) != bytes.dsinks) {
-    return c.forward.Describe() + "\na gradient has the wrong size";
-  }
-  const auto data = [](const Bytes& read_only) { return const_cast<std::byte*>(read_only.data()); };
+  return {Bytes(bytes.dq, fill), Bytes(bytes.dk, fill), Bytes(bytes.dv, fill),
+          Bytes(bytes.dsinks, fill), Bytes(bytes.dbias, fill)};
+}
+
+BackwardBuffers BuffersOf(const BackwardCase& c, const Gradients& gradients) {
+  const auto data = [](const Bytes& bytes) { return const_cast<std::byte*>(bytes.data()); };
   BackwardBuffers buffers = c.inputs();
   buffers.dq = data(gradients.dq);
   buffers.dk = data(gradients.dk);
   buffers.dv = data(gradients.dv);
   buffers.dsinks = reinterpret_cast<float*>(data(gradients.dsinks));
-  const GradientReport report = CheckGradients(problem, buffers, options);
+  buffers.dbias = data(gradients.dbias);
+  return buffers;
+}
+
+std::string GradientFailure(const BackwardCase& c, const Gradients& gradients,
+                            const AccuracyOptions& options) {
+  const BackwardProblem problem = c.problem();
+  const BackwardBytes& bytes = problem.bytes();
+  if (std::ssize(gradients.dq) != bytes.dq || std::ssize(gradients.dk) != bytes.dk ||
+      std::ssize(gradients.dv) != bytes.dv || std::ssize(gradients.dsinks) != bytes.dsinks ||
+      std::ssize(gradients.dbias) != bytes.dbias) {
+    return c.forward.Describe() + "\na gradient has the wrong size";
+  }
+  const GradientReport report = CheckGradients(problem, BuffersOf(c, gradients), options);
   if (!report.ok()) return absl::StrCat(c.forward.Describe(), "\n", report.failure);
 
   const double rounding = 2 * Epsilon(c.forward.spec.q.dtype) + 0x1p-19;
@@ -72,7 +95,8 @@ std::string BitDifference(const BackwardCase& c, const Gradients& a, const Gradi
        {like("dq", spec.q, &Gradients::dq), like("dk", spec.k, &Gradients::dk),
         like("dv", spec.v, &Gradients::dv),
         TensorDifference("dsinks", DType::kFloat32, a.dsinks, b.dsinks, spec.q.shape.rbegin()[1],
-                         1)}) {
+                         1),
+        TensorDifference("dbias", spec.bias.value_or(spec.q).dtype, a.dbias, b.dbias, 1, 1)}) {
     if (!difference.empty()) return absl::StrCat(c.forward.Describe(), "\n", difference);
   }
   return "";

@@ -17,6 +17,8 @@ struct BackwardCase {
   Result result;
   Bytes dout;
   bool deterministic = true;
+  Bytes dlse;  // Empty for none.
+  bool bias_gradient = false;
 
   // Aborts where the forward case is not valid.
   BackwardProblem problem() const;
@@ -29,6 +31,14 @@ BackwardSpec MakeBackwardSpec(const ProblemSpec& spec);
 
 // With a standard normal dout.
 BackwardCase MakeBackwardCase(Case c, Result result, uint64_t seed = 1);
+
+// Adds a standard normal dlse, and asks for dbias if there is a bias.
+BackwardCase WithAllGradients(BackwardCase c);
+
+// Returns room for the gradients of `problem`, with `fill` in each byte.
+Gradients RoomForGradients(const BackwardProblem& problem, std::byte fill = {});
+// Returns the case's inputs, with the addresses of `gradients`.
+BackwardBuffers BuffersOf(const BackwardCase& c, const Gradients& gradients);
 
 // Why `gradients` break the accuracy rule, with the case and the worst element. Empty where they do
 // not. In a case with Case::max_out_error, the size of the scores excuses no error here either.

@@ -86,6 +86,9 @@ std::string Case::Describe() const {
   }
   if (options.sink_tokens != 0) absl::StrAppend(&text, " sink_tokens=", options.sink_tokens);
   if (options.softcap != 0) absl::StrAppend(&text, " softcap=", options.softcap);
+  if (options.dropout != 0) {
+    absl::StrAppend(&text, " dropout=", options.dropout, " seed=", options.seed.value_or(0));
+  }
   list("q_offset", options.q_offset);
   list("k_offset", options.k_offset);
   list("alibi_slopes", options.alibi_slopes);

@@ -121,6 +121,12 @@ Case DrawCase(uint64_t seed, const DrawLimits& limits) {
     Edit(*c.spec.bias, c.bias,
          [&](Place, float value) { return random.Chance(0.2) ? kMinusInfinity : value; });
   }
+  if (seed % 2 == 1 && random.Chance(0.3)) {
+    c.spec.options.dropout = random.OneOf({0.1, 0.5, 0.9});
+    c.spec.options.seed = random.Bits();
+    c.spec.options.first_sequence = random.Between(0, 3);
+    c.spec.options.first_head = random.Between(0, 3);
+  }
   return c;
 }
 

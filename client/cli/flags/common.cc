@@ -25,6 +25,9 @@ void AddAttentionFlags(CLI::App& command, AttentionOptions& options) {
   AddList(group, "--sinks", options.sinks, "One logit a head that joins the denominator");
   AddList(group, "--cu-seqlens-q", options.cu_seqlens_q, "A ragged batch's row offsets in q");
   AddList(group, "--cu-seqlens-k", options.cu_seqlens_k, "A ragged batch's row offsets in k and v");
+  group.add_option("--dropout", options.dropout, "The probability that a weight is dropped");
+  options.seed = 0;
+  group.add_option("--dropout-seed", options.seed, "Decides which weights (default: 0)");
 }
 
 }  // namespace

@@ -98,7 +98,7 @@ class Client(BaseClient):
     ) -> Gradients[ArrayT]:
         """Returns the gradients of attention(q, k, v, **options). The server keeps nothing.
 
-        `bias` and `alibi_slopes` are constants, and get none.
+        `alibi_slopes` are constants, and get none. `bias` gets one with `bias_gradient=True`.
 
         Args:
             dout: The gradient of a loss with respect to out, in out's dtype and shape.
@@ -108,7 +108,7 @@ class Client(BaseClient):
             out: The forward pass's result.
             lse: The same.
             timeout: Seconds for the whole call, retries included. Defaults to the client's.
-            **options: Those of the forward pass, and `deterministic`: see attnd.BackwardOptions.
+            **options: Those of the forward pass, and those in attnd.BackwardOptions.
         """
         tensors = dict(q=q, k=k, v=v, dout=dout, out=out, lse=lse)
         return run(self._attention_backward(tensors, options, timeout))

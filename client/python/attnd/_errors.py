@@ -62,9 +62,12 @@ def malformed_reply(problem: str) -> Error:
     return Error(grpc.StatusCode.INTERNAL, f"the server's reply is malformed: {problem}")
 
 
+def no_feature(what: str, feature: str) -> Error:
+    return unimplemented(f"the server has no {what} ({feature}): it needs a later attnd")
+
+
 def no_backward() -> Error:
-    message = "the server has no backward pass (FEATURE_BACKWARD): it needs a later attnd"
-    return Error(grpc.StatusCode.UNIMPLEMENTED, message)
+    return no_feature("backward pass", "FEATURE_BACKWARD")
 
 
 def closed() -> Error:

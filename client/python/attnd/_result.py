@@ -55,6 +55,7 @@ class Gradients(Generic[ArrayT]):
         dsinks: [heads], float32, summed over the batch. None without `sinks`.
         stats: What the request cost on the server.
         retries: How often the request was sent again.
+        dbias: In the dtype and shape of `bias`. None without `bias_gradient`.
     """
 
     dq: ArrayT
@@ -63,6 +64,7 @@ class Gradients(Generic[ArrayT]):
     dsinks: ArrayT | None = None
     stats: Stats = field(default_factory=Stats)
     retries: int = 0
+    dbias: ArrayT | None = None
 
 
 @dataclass(frozen=True, eq=False)

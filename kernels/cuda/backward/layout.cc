@@ -89,6 +89,7 @@ Plan LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, c
   // A token's heads lie side by side, so Prepare, which is bound by memory, takes them together.
   if (kernel.stage != Stage::kBackward) plan.group_heads = forward.heads;
   plan.dout = segment.dout;
+  plan.dlse = segment.dlse;
   plan.dq = segment.dq;
   plan.dk = segment.dk;
   plan.dv = segment.dv;

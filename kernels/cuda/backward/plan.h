@@ -8,6 +8,8 @@
 //          writes dq: five matrix products.
 //   sweep  dq has items of its own, as in the forward pass, which compute P again: seven products,
 //          but no item depends on another, and no warp on another's results.
+//
+// The gradient of a bias has a kernel of its own, in bias.cu.
 #pragma once
 
 #include <cuda.h>
@@ -28,7 +30,7 @@ inline constexpr int kMaxPairedDim = 128;
 
 // A Term is a number that the main stage needs for each row. P = factor * exp(score - base).
 enum class Term {
-  kDelta,   // dout . out
+  kDelta,   // dout . out - dlse
   kBase,    // This is lse. Where lse is too coarse, it is the largest score.
   kFactor,  // This is 1. Where lse is too coarse, it is 1 over the softmax's sum.
   kOffset,  // This is -lse * log2(e), for a quicker formula, or else kCoarseOffset.
@@ -92,6 +94,7 @@ struct Plan : SegmentPlan {
   int32_t key_tiles;       // `keys` has this many tiles.
   int32_t key_items;       // If dk and dv have separate items, this counts those of one gradient.
   int32_t group_kv_heads;  // This is to the key items what group_heads is to the others.
+  InputView dlse;
 
   // Returns the whole scale, by which dq and dk are multiplied.
   ATTND_HOST_DEVICE float scale() const { return segment.scoring.scale * q_factor; }

@@ -78,7 +78,7 @@ class Prepare {
     }
   }
 
-  // Finds dout . out for each row. Eight lanes share a row.
+  // Finds dout . out - dlse for each row. Eight lanes share a row.
   ATTND_DEVICE void SumDeltas(const Plan& plan) const {
     constexpr int kChunk = 16 / sizeof(T), kLanes = 8, kRowsAtOnce = kThreads / kLanes;
     const int64_t dout_stride = plan.dout.token_stride;
@@ -108,7 +108,10 @@ class Prepare {
       for (int lanes = 1; lanes < kLanes; lanes *= 2)
         sums[n] += __shfl_xor_sync(kAllLanes, sums[n], lanes);
       const int row = n * kRowsAtOnce + threadIdx.x / kLanes;
-      if (threadIdx.x % kLanes == 0 && row < item_.rows.size()) TermOf(Term::kDelta, row) = sums[n];
+      if (threadIdx.x % kLanes != 0 || row >= item_.rows.size()) continue;
+      if (const auto* dlse = static_cast<const float*>(plan.dlse.data); dlse != nullptr)
+        sums[n] -= dlse[plan.dlse.Offset(item_.sequence, item_.rows.begin + row, item_.head)];
+      TermOf(Term::kDelta, row) = sums[n];
     }
   }
 

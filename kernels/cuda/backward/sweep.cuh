@@ -13,6 +13,7 @@
 #include "kernels/cuda/backward/weight.cuh"
 #include "kernels/cuda/kernel.h"
 #include "kernels/cuda/sm80/async_copy.cuh"
+#include "kernels/cuda/tile/dropout.cuh"
 #include "kernels/cuda/tile/epilogue.cuh"
 #include "kernels/cuda/tile/scores.cuh"
 #include "kernels/cuda/tile/shared_tile.cuh"
@@ -67,7 +68,7 @@ class Sweep {
       DescribeSides(plan);
     }
     __syncwarp();
-    if (threadIdx.x < kWarpSize) steps_.Fill(item_, kOther);
+    if (threadIdx.x < kWarpSize) steps_.Fill(plan, item_, kOther);
     __syncthreads();
     const bool first_part = plan.keys.begin == 0, last_part = plan.keys.end == plan.segment.kv_len;
     const int steps = Uniform(item_.steps - steps_.skipped());
@@ -96,6 +97,10 @@ class Sweep {
       keys_.y.StartCopy(stage.y, key);
     };
     Stream<true>(rows_, item_.rows.begin, steps, load, [&](int step, Scores& p, Scores& ds) {
+      if (dropout().active()) {
+        TileDropout<kOther>::OfSlots(item_, row, item_.TileAt(steps_[step].index) * kOther)
+            .Multiply(ds[0]);
+      }
       ds[0].ForEach([&](float& value, int half, int) { value -= delta[half]; });
       FinishScores<Variant::kGeneral>(item_, row, steps_[step],
                                       !item_.UnmaskedSteps().contains(steps_[step].index), p[0],
@@ -129,7 +134,7 @@ class Sweep {
     }
     __syncwarp();
     if (threadIdx.x < kWarpSize) {
-      steps_.Fill(item_, item.unseen ? 0 : item.steps, [&](int index) {
+      steps_.Fill(plan, item_, item.unseen ? 0 : item.steps, [&](int index) {
         const auto [tile, head] = item.At(index);
         const Range rows = {tile * kOther, Min((tile + 1) * kOther, item.q_len)};
         return StepArea{{head, head + 1}, rows, item.keys()};
@@ -161,6 +166,14 @@ class Sweep {
       const auto query = [&](int half) {
         return Query{Min(key + LaneRow(half), item.kv_len - 1), visit.head};
       };
+      // Finding the dropped weights twice keeps no register from the options.
+      const auto drop = [&](Accumulator<kOther>& values) {
+        if (!dropout().active()) return;
+        const HeadCodes codes = dropout().CodesOf(item.sequence, visit.head);
+        TileDropout<kOther>::KeysByRows(dropout(), codes, key, visit.tile * kOther)
+            .Multiply(values);
+      };
+      if constexpr (kDk) drop(ds[0]);
       ForEachWithTerm(ds[0], terms(Term::kDelta),
                       [](float& value, int, int, float delta) { value -= delta; });
       const uint32_t needs =
@@ -171,7 +184,10 @@ class Sweep {
         score = Weight(score, base, terms(Term::kFactor)[LaneColumn() + p[0].Column(i)]);
         ds[0].at(half, i) *= score;
       });
-      if constexpr (kDv) AddProduct(dv, p, stages_[step % kStages].y);
+      if constexpr (kDv) {
+        drop(p[0]);
+        AddProduct(dv, p, stages_[step % kStages].y);
+      }
       if constexpr (kDk) AddProduct(dk, ds, stages_[step % kStages].x);
     });
 
@@ -220,6 +236,8 @@ class Sweep {
     Math::ToWeights(left[0], weights[0]);
     Math::AddValues(sums, weights, right);
   }
+
+  ATTND_DEVICE const Dropout& dropout() const { return item_.segment.scoring.dropout; }
 
   ATTND_DEVICE static int WarpRow() { return Uniform(threadIdx.x / kWarpSize) * kFragmentRows; }
 

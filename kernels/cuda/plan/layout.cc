@@ -64,12 +64,12 @@ void SetCapTerms(double scale, double cap, SegmentLayout& layout) {
 }  // namespace
 
 bool HasPlainScores(const Scoring& scoring) {
-  return SoftmaxCanScale(scoring) && scoring.mask.data == nullptr;
+  return SoftmaxCanScale(scoring) && scoring.mask.data == nullptr && !scoring.dropout.active();
 }
 
 bool ScoresRowsAlike(const Scoring& scoring) {
   return scoring.alibi_slopes == nullptr && scoring.bias.data == nullptr &&
-         scoring.mask.data == nullptr;
+         scoring.mask.data == nullptr && !scoring.dropout.active();
 }
 
 std::tuple<float, float> ScoringKey(const Scoring& scoring) {
@@ -81,6 +81,7 @@ int32_t ChoosePack(const Segment& segment, const Kernel& kernel) {
   constexpr int32_t kMost = 1 << 14;
   const int32_t ratio = segment.heads / segment.kv_heads, rows = segment.rows.size();
   if (kernel.stage != Stage::kForward || ratio > kMost || rows > kMost) return 1;
+  if (segment.scoring.dropout.active()) return 1;  // The rows of a TileDropout have one head.
   // Packed rows of q load a little more slowly.
   const int64_t packed = CeilDiv(rows * ratio, kernel.tile_rows);
   return 51 * packed < int64_t{50} * ratio * CeilDiv(rows, kernel.tile_rows) ? ratio : 1;

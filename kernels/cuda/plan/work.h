@@ -60,7 +60,6 @@ struct alignas(16) SegmentLayout {
   // In a plan for the keys that forks share, this table says where each row of q lies. It then
   // takes the place of segment.q.data.
   const void* const* q_rows;
-  Summary mask_summary, bias_summary;
 
   ATTND_HOST_DEVICE int64_t PartRows() const {
     return int64_t{segment.sequences.size()} * segment.rows.size() * segment.heads;
@@ -82,6 +81,7 @@ struct SegmentPlan : SegmentLayout {
   CUtensorMap last_v_map;  // Over pages, this is v_map cut to the keys that the last page holds.
   Range merge_blocks;      // These blocks of the merge kernel fold this plan's runs.
   SharedRuns shared;
+  Summary mask_summary, bias_summary;
 };
 
 // Returns how many keys one TMA copy brings from a page. A copy may cross neither a page's edge nor

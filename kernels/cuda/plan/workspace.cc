@@ -33,12 +33,12 @@ Summary PlanSummary(const Segment& segment, const ScoreView& view, bool wide, Ra
 
 }  // namespace
 
-void PlanSummaries(SegmentLayout& layout, Range keys, Workspace& workspace,
+void PlanSummaries(SegmentPlan& plan, Range keys, Workspace& workspace,
                    std::vector<SummaryJob>& jobs) {
-  const Segment& s = layout.segment;
-  if (s.kv_len < kLeastKeys || layout.PartRows() == 0 || keys.empty()) return;
-  layout.mask_summary = PlanSummary(s, s.scoring.mask, layout.wide_mask, keys, workspace, jobs);
-  layout.bias_summary = PlanSummary(s, s.scoring.bias, layout.wide_bias, keys, workspace, jobs);
+  const Segment& s = plan.segment;
+  if (s.kv_len < kLeastKeys || plan.PartRows() == 0 || keys.empty()) return;
+  plan.mask_summary = PlanSummary(s, s.scoring.mask, plan.wide_mask, keys, workspace, jobs);
+  plan.bias_summary = PlanSummary(s, s.scoring.bias, plan.wide_bias, keys, workspace, jobs);
 }
 
 }  // namespace attnd::gpu

@@ -38,9 +38,9 @@ class Workspace {
   int64_t left_;
 };
 
-// Gives the layout's mask and bias a summary over `keys`, where that is worth a launch and there is
+// Gives the plan's mask and bias a summary over `keys`, where that is worth a launch and there is
 // room. Adds the jobs that write them. Without a summary, a kernel reads the array in every step.
-void PlanSummaries(SegmentLayout& layout, Range keys, Workspace& workspace,
+void PlanSummaries(SegmentPlan& plan, Range keys, Workspace& workspace,
                    std::vector<SummaryJob>& jobs);
 
 }  // namespace attnd::gpu

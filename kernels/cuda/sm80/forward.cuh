@@ -6,6 +6,7 @@
 #include "kernels/cuda/plan/work.h"
 #include "kernels/cuda/sm80/async_copy.cuh"
 #include "kernels/cuda/sm80/math.cuh"
+#include "kernels/cuda/tile/dropout.cuh"
 #include "kernels/cuda/tile/epilogue.cuh"
 #include "kernels/cuda/tile/scores.cuh"
 #include "kernels/cuda/tile/softmax.cuh"
@@ -24,7 +25,9 @@ class Block {
   // There is a block for each item, unless the blocks need stacks. Then they claim items in turn.
   ATTND_DEVICE void Run(const LaunchPlan& launch) {
     for (uint32_t index = blockIdx.x; index < launch.item_count; index = next_item_) {
-      CopyLayout(FindSegment(launch, index), item_, threadIdx.x, kThreads);
+      const SegmentPlan& plan = FindSegment(launch, index);
+      CopyLayout(plan, item_, threadIdx.x, kThreads);
+      if (kGeneral && threadIdx.x == 0) plan_ = &plan;
       __syncthreads();
       if (threadIdx.x == 0) Describe(index);
       __syncthreads();
@@ -70,13 +73,16 @@ class Block {
     if (threadIdx.x < kWarpSize) {
       if (threadIdx.x == 0) item_.SelectSplit(n, Tiling::kKeys);
       __syncwarp();
-      steps_.FillNotEmpty(item_, Tiling::kKeys);
+      steps_.FillNotEmpty(*plan_, item_, Tiling::kKeys);
     }
     __syncthreads();
     k_source_.StartCopy(k_, KeyAt(0));
     AwaitCopies();
   }
 
+  ATTND_DEVICE bool HasDropout() const {
+    return kGeneral && item_.segment.scoring.dropout.active();
+  }
   ATTND_DEVICE int StepCount() const { return item_.steps - steps_.skipped(); }
   ATTND_DEVICE int KeyAt(int n) const { return item_.TileAt(steps_[n].index) * Tiling::kKeys; }
 
@@ -108,6 +114,10 @@ class Block {
         for (int f = 0; f < kFragments; ++f) {
           if (!softmax[f].TryAbsorb(scores[f]))
             out[f].ScaleRows(softmax[f].Absorb(scores[f], scores[f]));
+          if (HasDropout()) {
+            TileDropout<Tiling::kKeys>::OfSlots(item_, row + f * kFragmentRows, KeyAt(n))
+                .Clear(scores[f]);
+          }
           Math::ToWeights(scores[f], weights[f]);
         }
         Math::AddValues(out, weights, v_);
@@ -120,6 +130,7 @@ class Block {
       SplitEnd<T, kRows, Tiling::kValueDim> end;
       NoNearPartials none;
       end.Begin(item_, row + f * kFragmentRows, softmax[f]);
+      if (HasDropout()) ScaleKeptWeights(item_, out[f]);
       end.Complete(launch, item_, row + f * kFragmentRows, out[f], none);
     }
   }
@@ -133,6 +144,7 @@ class Block {
   Source k_source_, v_source_;
   uint32_t next_item_;
   StepList<kGeneral ? 384 : 0> steps_;
+  const SegmentPlan* plan_;  // Only the list of a general kernel needs it.
 };
 
 template <typename T, Variant kVariant, typename Tiling>

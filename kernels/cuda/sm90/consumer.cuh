@@ -90,7 +90,8 @@ class Consumer {
     }
     ReleaseKeys(0);
     const Task& task = block_.task(task_);
-    StepOptions<Block>(block_, task, slot_, 0, unmasked_steps_).ApplyToAll(scores_);
+    const StepOptions<Block> options(block_, task, slot_, 0, unmasked_steps_);
+    options.ApplyToAll(scores_);
     softmax_ = OnlineSoftmax<T>(task.softmax_scale);
     softmax_.Absorb(scores_, scores_);
     Pin(scores_);
@@ -98,8 +99,12 @@ class Consumer {
     AwaitProducts<0>();  // Nothing is running, but ptxas cannot see that the two branches agree.
     Pin(weights_);
     weights_.Round(scores_);
+    options.Drop(weights_);
     Pin(weights_);
-    if (pending_) end.Complete(launch_, previous, slot_, out_, near_);
+    if (pending_) {
+      StepOptions<Block>::End(previous, out_);
+      end.Complete(launch_, previous, slot_, out_, near_);
+    }
     pending_ = true;
     accumulate_ = false;
     ++tile_;
@@ -118,6 +123,7 @@ class Consumer {
       const RowPair factors = softmax_.Absorb(scores_, weights_, options.shown_stripes());
       if (AnyShrinks(factors)) out_.ScaleRows(factors);
     }
+    options.Drop(weights_);
     accumulate_ = true;
     ++tile_;
   }
@@ -135,6 +141,7 @@ class Consumer {
     StartValues();
     end.Begin(task, slot_, softmax_);
     AwaitValues();
+    StepOptions<Block>::End(task, out_);
     end.Complete(launch_, task, slot_, out_, near_);
     pending_ = false;
   }

@@ -33,6 +33,7 @@ class LoneConsumer {
       if (has_slots) {
         SplitEnd<T, Block::kRows, Tiling::kValueDim> end;
         end.Begin(task, slot_, softmax);
+        StepOptions<Block>::End(task, out_);
         end.Complete(launch_, task, slot_, out_, near_,
                      {block_.spare_rows[0], slot_ == 0 ? Block::kSpareRows : 0});
       }
@@ -74,6 +75,7 @@ class LoneConsumer {
         const RowPair factors = softmax.Absorb(scores, weights, options.shown_stripes());
         if (step > 0 && AnyShrinks(factors)) out_.ScaleRows(factors);
       }
+      options.Drop(weights);
     }
 
     block_.v_ring.AwaitFull(tile_);

@@ -23,7 +23,7 @@ ATTND_DEVICE void DescribeTask(typename Block::Task& task, int index, int split)
   // This kernel may have started before the one that writes the summaries has ended.
   if constexpr (Block::kVariant == Variant::kGeneral)
     asm volatile("griddepcontrol.wait;" ::: "memory");
-  task.list.FillNotEmpty(task, kKeys);
+  task.list.FillNotEmpty(*task.plan, task, kKeys);
   const int steps = task.steps - task.list.skipped();
   const int own = task.StepsFor(Lane() * kWarpgroupRows, kWarpgroupRows, kKeys);
   if (Lane() < Block::Tiling::kConsumers)

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/sm90/block.cuh"
+#include "kernels/cuda/tile/dropout.cuh"
 #include "kernels/cuda/tile/scores.cuh"
 
 namespace attnd::gpu::sm90 {
@@ -46,6 +47,21 @@ class StepOptions {
   ATTND_DEVICE void ApplyToAll(Accumulator<kKeys>& scores) const {
     Change(scores);
     if (hides_any()) visible_.Apply(scores);
+  }
+
+  // Applies dropout to the weights that the softmax has made of the scores.
+  ATTND_DEVICE void Drop(Operand<typename Block::T, kKeys>& weights) const {
+    if constexpr (kGeneral) {
+      if (needs_ & Needs::kDropout)
+        TileDropout<kKeys>::OfSlots(task_, slot_, task_.KeyAt(n_)).Clear(weights);
+    }
+  }
+
+  // A consumer calls this on its numerators, once a task's last P V is complete.
+  ATTND_DEVICE static void End(const Task& task, Accumulator<Block::Tiling::kValueDim>& out) {
+    if constexpr (kGeneral) {
+      if (task.needs & Needs::kDropout) ScaleKeptWeights(task, out);
+    }
   }
 
   ATTND_DEVICE bool hides_any() const { return hidden_ != 0; }

@@ -21,7 +21,8 @@ enum class Axes { kRowsByKeys, kKeysByRows };
 // Needs has a flag for each option that a tile may have to apply.
 struct Needs {
   static constexpr uint32_t kScale = 1, kCap = 2, kSlopes = 4, kBias = 8, kMask = 16, kBand = 32;
-  static constexpr uint32_t kPairs = 64;  // The bias has wide rows of a 16-bit type.
+  static constexpr uint32_t kPairs = 64;     // The bias has wide rows of a 16-bit type.
+  static constexpr uint32_t kDropout = 128;  // It changes weights, not scores; see dropout.cuh.
   static constexpr uint32_t kChanging = kScale | kCap | kSlopes | kBias, kHiding = kMask | kBand;
 
   // Returns the flags that any tile of the item may have, except kBand.
@@ -31,7 +32,8 @@ struct Needs {
     const bool pairs = bias && item.wide_bias && SizeOf(scoring.bias.dtype) == 2;
     return (item.score_scale != 1 ? kScale : 0) | (scoring.softcap != 0 ? kCap : 0) |
            (scoring.alibi_slopes != nullptr ? kSlopes : 0) | (bias ? kBias : 0) |
-           (pairs ? kPairs : 0) | (scoring.mask.data != nullptr ? kMask : 0);
+           (pairs ? kPairs : 0) | (scoring.mask.data != nullptr ? kMask : 0) |
+           (scoring.dropout.active() ? kDropout : 0);
   }
 
   // Returns the flags of one step. Unless `masked` is set, the band hides no key in this step.

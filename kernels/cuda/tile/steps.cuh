@@ -26,9 +26,11 @@ class StepList {
  public:
   // One warp lists those of `steps` steps that show a score. area(index) gives a step's StepArea.
   template <typename Area>
-  ATTND_DEVICE void Fill(const WorkItem& item, int steps, Area area) {
+  ATTND_DEVICE void Fill(const SegmentPlan& plan, const WorkItem& item, int steps, Area area) {
+    if (Lane() == 0) mask_ = plan.mask_summary, bias_ = plan.bias_summary;
+    __syncwarp();
     int listed = 0, seen = 0;
-    if (item.mask_summary.cells != nullptr || item.bias_summary.cells != nullptr) {
+    if (mask_.cells != nullptr || bias_.cells != nullptr) {
 #pragma unroll 1
       for (; seen < Min(steps, kMaxIndex) && listed + kWarpSize <= kCapacity; seen += kWarpSize) {
         const int index = seen + Lane();
@@ -45,16 +47,16 @@ class StepList {
   }
 
   // One warp lists those of the item's own steps that show a score.
-  ATTND_DEVICE void Fill(const WorkItem& item, int tile_keys) {
-    Fill(item, item.steps, [&](int index) {
+  ATTND_DEVICE void Fill(const SegmentPlan& plan, const WorkItem& item, int tile_keys) {
+    Fill(plan, item, item.steps, [&](int index) {
       const int key = item.TileAt(index) * tile_keys;
       return StepArea{{item.head, item.head + item.pack}, item.rows, {key, key + tile_keys}};
     });
   }
 
   // Lists the item's own steps as Fill() does. If none is left, the item visits the empty tile.
-  ATTND_DEVICE void FillNotEmpty(WorkItem& item, int tile_keys) {
-    Fill(item, tile_keys);
+  ATTND_DEVICE void FillNotEmpty(const SegmentPlan& plan, WorkItem& item, int tile_keys) {
+    Fill(plan, item, tile_keys);
     __syncwarp();
     if (Lane() == 0 && skipped_ == item.steps) {
       item.SelectEmptyTile(tile_keys);
@@ -75,18 +77,19 @@ class StepList {
   static constexpr int kMaxIndex = 1 << 14;
   static constexpr uint32_t kHidden = ~0u;
 
-  ATTND_DEVICE static uint32_t EntryFor(const WorkItem& item, int index, StepArea area) {
+  ATTND_DEVICE uint32_t EntryFor(const WorkItem& item, int index, StepArea area) const {
     const Segment& segment = item.segment;
     const int sequence = item.sequence - segment.sequences.begin;
     const Range rows = {area.rows.begin - segment.rows.begin, area.rows.end - segment.rows.begin};
     const Range keys = {area.keys.begin, Min(area.keys.end, segment.kv_len)};
     if (keys.empty()) return kHidden;
-    const uint8_t mask = item.mask_summary.Over(sequence, area.heads, rows, keys);
-    const uint8_t bias = item.bias_summary.Over(sequence, area.heads, rows, keys);
+    const uint8_t mask = mask_.Over(sequence, area.heads, rows, keys);
+    const uint8_t bias = bias_.Over(sequence, area.heads, rows, keys);
     if ((mask & bias & Summary::kShows) == 0) return kHidden;
     return index << 2 | (mask & Summary::kMatters ? 1 : 0) | (bias & Summary::kMatters ? 2 : 0);
   }
 
+  Summary mask_, bias_;  // With these copies, the warp needs fewer registers.
   int32_t listed_, skipped_;
   uint16_t entries_[kCapacity];
 };
@@ -95,7 +98,7 @@ class StepList {
 template <>
 class StepList<0> {
  public:
-  ATTND_DEVICE void FillNotEmpty(const WorkItem&, int) {}
+  ATTND_DEVICE void FillNotEmpty(const SegmentPlan&, const WorkItem&, int) {}
   ATTND_DEVICE int skipped() const { return 0; }
   ATTND_DEVICE Step operator[](int n) const { return {n}; }
 };

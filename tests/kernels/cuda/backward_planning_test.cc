@@ -119,6 +119,10 @@ TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRowsUpToDim128) {
   EXPECT_EQ(name({kType, 1, 64, 0, 1, 1, 128}), "sm90_backward_bfloat16_d128_general");
   EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.softcap = 1}),
             "sm90_backward_bfloat16_d64_general");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.dropout = 0.1, .seed = 1}),
+            "sm90_backward_bfloat16_d64_dropout");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.softcap = 1, .dropout = 0.1, .seed = 1}),
+            "sm90_backward_bfloat16_d64_general");
   EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 129}), "sm90_backward_bfloat16_d256_general");
   EXPECT_EQ(name({DType::kFloat32, 1, 64, 1, 1, 1, 128}), "sm80_backward_float32_d128_general");
 }

@@ -138,8 +138,6 @@ def test_no_gradient_is_silently_wrong():
     (x,) = leaves(SHAPES[0])
     with is_unsupported("alibi_slopes: .* needs a gradient"):
         flash_attn_func(x, x, x, alibi_slopes=torch.ones(5, requires_grad=True))
-    with is_unsupported("lse: got a gradient"):
-        flash_attn_func(x, x, x, return_attn_probs=True)[1].sum().backward()
     (first,) = torch.autograd.grad(sdpa(x, x, x).sum(), x, create_graph=True)
     with is_unsupported("no second derivatives"):
         (first.square().sum() + x.sum()).backward()

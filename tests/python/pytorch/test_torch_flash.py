@@ -3,7 +3,7 @@
 import pytest
 
 import oracle
-from drop_ins import is_unsupported, randn
+from drop_ins import randn
 from oracle import torch
 from support import fails
 
@@ -86,8 +86,8 @@ def test_a_block_table_picks_the_pages():
 
 def test_what_cannot_be_computed_raises():
     q, k, v = packed()
-    with is_unsupported("dropout_p: got 0.1"):
-        flash_attn_func(q[None], k[None], v[None], 0.1)
+    with fails(match="max_seqlen_q: got 1, expected at least"):
+        flash_attn_varlen_func(q, k, v, Q_ENDS, K_ENDS, 1, 14, 0.1, return_attn_probs=True)
     with fails(match=r"q\.shape: .* rank 3"):
         flash_attn_varlen_func(q[None], k, v, Q_ENDS, K_ENDS, 17, 14)
     with fails(match="cu_seqlens_k"):

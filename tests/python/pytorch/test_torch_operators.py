@@ -39,6 +39,21 @@ def test_both_passes_pass_opcheck(cpu_client, name):
     torch.library.opcheck(forward, (*leaves, *others), keywords)
 
 
+def test_dropout_and_the_gradients_of_a_bias_and_through_lse_pass_opcheck():
+    operators, seed = torch.ops.attnd, torch.tensor(7)
+    leaves = [x.clone().requires_grad_() for x in (X, X, X.cos(), MASK)]
+    tensors = *leaves, None, None, None, seed
+    keywords = dict(dropout=0.2, lse_gradient=True)
+    torch.library.opcheck(operators.masked_attention.default, tensors, keywords)
+    tensors = [x if x is None else x.detach() for x in tensors]
+    out, lse = operators.masked_attention(*tensors, **keywords)
+    arguments = out.cos(), lse.cos(), out, lse, *tensors
+    keywords["bias_gradient"] = True
+    torch.library.opcheck(operators.masked_attention_backward.default, arguments, keywords)
+    keywords = dict(dropout=0.2, q_len=5, kv_len=3)
+    torch.library.opcheck(operators.dropout_signs.default, (X, seed, None, None), keywords)
+
+
 def test_the_operators_of_a_kvcache_pass_opcheck():
     slots = X[:, :1], X, X[:, :2], X[0, :, 0], LENGTHS, None, None, TABLE
     torch.library.opcheck(torch.ops.attnd.kvcache_slots.default, slots)

@@ -181,16 +181,6 @@ def test_a_derivative_that_attnd_lacks_raises(name):
     inputs = dict(zip(["query", "key", "value", "attn_mask"], randn(*SHAPES, (5, 7)), strict=True))
     with torch.autograd.forward_ad.dual_level(), is_unsupported(f"{name}: .* no forward-mode"):
         sdpa(**inputs | {name: torch.autograd.forward_ad.make_dual(inputs[name], inputs[name])})
-    inputs["attn_mask"].requires_grad_()
-    with is_unsupported(r"attn_mask: .* needs a gradient, expected .*no_grad"):
-        sdpa(**inputs)
-    with torch.no_grad():
-        assert_as_pytorch(*inputs.values())
-
-
-def test_dropout_raises():
-    with is_unsupported("dropout_p: got 0.1"):
-        sdpa(*randn(*SHAPES), dropout_p=0.1)
 
 
 @pytest.mark.parametrize(

@@ -231,14 +231,10 @@ def test_a_derivative_that_attnd_lacks_is_refused(name):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: sdpa(x, x, x, dropout_p=0.1), "dropout_p: got"),
-        (lambda x: flash_attn_func(x, x, x, 0.1), "dropout_p: got"),
-        (lambda x: sdpa(Y, Y, Y, x[..., :1]), "attn_mask: .* needs a gradient"),
         (lambda x: sloped(Y, x[0, 0, :, 0]), "alibi_slopes: .* needs a gradient"),
-        (lambda x: flash_attn_func(x, x, x, return_attn_probs=True)[1], "lse: got a gradient"),
         (lambda x: flash_attn_with_kvcache(Y, -Y, -Y, x, x, cache_seqlens=0), "no backward pass"),
     ],
-    ids=["dropout", "flash's dropout", "bias", "slopes", "lse", "kvcache"],
+    ids=["slopes", "kvcache"],
 )
 def test_a_refusal_survives_compiling(function, cause):
     for use in [

@@ -221,14 +221,8 @@ def test_an_unknown_keyword_raises_unless_it_is_ignored(cpu_client):
 
 
 def test_what_cannot_be_computed_raises():
-    model = pair.__wrapped__("gpt2")[1]
     with is_unsupported("output_attentions: got True"):
         attend(*randn(*[(1, 2, 5, 8)] * 3), output_attentions=True)
-    with torch.enable_grad(), is_unsupported("position_bias: .* needs a gradient"):
-        *qkv, bias = randn(*[(1, 2, 5, 5)] * 4)
-        attend(*qkv, position_bias=bias.requires_grad_())
-    with is_unsupported("dropout: got 0.1, .*eval mode"):
-        model.train()(**prompts(5))
 
 
 def test_a_model_that_would_compute_attention_itself_is_refused():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from drop_ins import is_unsupported, randn, record_calls
+from drop_ins import randn, record_calls
 from oracle import torch
 from tiny_models import WINDOW, assert_same_logits, pair, prompts, transformers
 
@@ -167,5 +167,5 @@ def test_a_layer_that_is_compiled_alone_takes_a_mask_from_outside(calls):
     (x,) = randn((1, 2, 5, 8))
     assert torch.equal(whole(attend)(x, make_mask(5)), attend(x, make_mask(5)))
     assert [call.extra_bytes for call in calls] == [0, 0]
-    with is_unsupported("dropout: got more than 0"):
-        whole(attend)(x, make_mask(5), dropout=0.1)
+    whole(attend)(x, make_mask(5), dropout=0.1)
+    assert calls[-1].options["dropout"] == 0.1

@@ -159,8 +159,11 @@ def test_a_sink_for_each_query():
         assert_same_logits(attention(q, *cache.update(k, v, 0), sinks=sinks), expected)
     with fails(match="sinks"):
         attention(q, k, v, sinks=sinks[0, :, 0, 0])
-    with torch.enable_grad(), is_unsupported("a sink for each query"):
-        attention(q.requires_grad_(), k, v, sinks=sinks)
+    with torch.enable_grad():
+        leaves = q.requires_grad_(), sinks.requires_grad_()
+        exact = torch.cat([q @ k.mT / 4, sinks], -1).softmax(-1)[..., :-1] @ v
+        ours = attention(q, k, v, sinks=sinks)
+        assert_same_logits(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (ours, exact)))
 
 
 def test_indices_that_the_mask_may_lack_are_refused():

@@ -106,9 +106,12 @@ _CONFIGS = {
         num_attention_heads=2,
         local_attention=WINDOW,
     ),
+    "bert": dict(num_hidden_layers=2, hidden_size=32, intermediate_size=32, num_attention_heads=2),
     "t5": dict(num_layers=2, d_model=32, d_ff=32, d_kv=16, num_heads=2, decoder_start_token_id=0),
 }
-_AUTO_CLASSES = dict(modernbert="AutoModelForMaskedLM", t5="AutoModelForSeq2SeqLM")
+_AUTO_CLASSES = dict(
+    bert="AutoModelForMaskedLM", modernbert="AutoModelForMaskedLM", t5="AutoModelForSeq2SeqLM"
+)
 
 
 @functools.cache

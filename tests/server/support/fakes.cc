@@ -133,7 +133,7 @@ std::vector<InputChunk> WholeInputs(const BackwardCase& c) {
   std::vector<InputChunk> chunks = WholeInputs(c.forward);
   chunks.insert(chunks.end(),
                 {WholeChunk(Role::kOut, c.result.out), WholeChunk(Role::kLse, c.result.lse),
-                 WholeChunk(Role::kDout, c.dout)});
+                 WholeChunk(Role::kDout, c.dout), WholeChunk(Role::kDlse, c.dlse)});
   return chunks;
 }
 
@@ -156,7 +156,8 @@ Gradients ReadGradients(Job& job) {
     EXPECT_TRUE(job.Read({&chunk, 1}).ok());
     return data;
   };
-  return {read(Role::kDq), read(Role::kDk), read(Role::kDv), read(Role::kDsinks)};
+  return {read(Role::kDq), read(Role::kDk), read(Role::kDv), read(Role::kDsinks),
+          read(Role::kDbias)};
 }
 
 Result ComputeDirectly(const Case& c) {
@@ -171,13 +172,10 @@ Result ComputeDirectly(const Case& c) {
 
 Gradients ComputeDirectly(const BackwardCase& c) {
   const BackwardProblem problem = c.problem();
-  const BackwardBytes& bytes = problem.bytes();
-  Gradients gradients = {Bytes(bytes.dq), Bytes(bytes.dk), Bytes(bytes.dv), Bytes(bytes.dsinks)};
-  BackwardBuffers buffers = c.inputs();
-  buffers.dq = gradients.dq.data();
-  buffers.dk = gradients.dk.data();
-  buffers.dv = gradients.dv.data();
-  buffers.dsinks = reinterpret_cast<float*>(gradients.dsinks.data());
+  Gradients gradients = RoomForGradients(problem);
+  BackwardBuffers buffers = BuffersOf(c, gradients);
+  std::vector<float> bias_sums(problem.bytes().bias_sums / sizeof(float));
+  buffers.bias_sums = bias_sums.data();
   const auto attention = CpuAttention::Create({.threads = 1}).value();
   std::vector<BackwardSegment> segments = problem.Segments(buffers);
   std::vector<Mapping> scratch;

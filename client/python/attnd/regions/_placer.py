@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import grpc
 
 from attnd._deadline import Deadline
-from attnd._errors import Error, no_backward
+from attnd._errors import Error
 from attnd.regions._registration import NoRoomError, Registration
 from attnd.regions._registry import Registry, Shareable
 from attnd.transport._call_error import CallError
@@ -130,9 +130,10 @@ class RegionPlacer(abc.ABC):
     ) -> AsyncIterator[PlacedAttempt]:
         """Holds the places for one attempt. If it raises NoRoomError, nothing has been sent."""
         offer = await self.offer(link, deadline)
-        if not all(request.is_served_by(offer) for request in requests):
-            self._offers.pop(link, None)  # The server may be replaced by one that does.
-            raise no_backward()
+        for request in requests:
+            if refusal := request.refusal_by(offer):
+                self._offers.pop(link, None)  # The server may be replaced by a later one.
+                raise refusal
         placed = PlacedAttempt(await self._place(requests, offer), offer)
         borrowed: dict[Shareable, Registration] = {}
         may_be_in_use = False

@@ -19,6 +19,8 @@ def merge(results: Iterable[Result[ArrayT]]) -> Result[ArrayT]:
     A row whose lse is -inf counts for nothing. `sinks` counts in lse, so give it to exactly one of
     the calls. The sums are made in float32, or in float64 for float64 arrays.
 
+    Autograd follows the merge of PyTorch tensors, through both out and lse.
+
     The stats hold the longest of each time, and the sums of the rest.
     """
     parts = list(results) if isinstance(results, Iterable) else []
@@ -34,12 +36,14 @@ def merge(results: Iterable[Result[ArrayT]]) -> Result[ArrayT]:
         largest = xp.where(largest == -math.inf, xp.zeros_like(largest), largest)
         weights = xp.exp(lses - largest)
         total = weights.sum(0)
+        unseen = total == 0
+        total = xp.where(unseen, xp.ones_like(total), total)  # Autograd would make NaN of 0 / 0.
         out = xp.zeros_like(first.out, dtype=wide)
         for part, lse, weight in zip(parts, lses, weights, strict=True):
             share = _cast(part.out, wide) * (weight / total)[..., None]
-            share[lse == -math.inf] = 0  # Whatever its out holds, and where the total is 0.
+            share[lse == -math.inf] = 0  # Whatever its out holds.
             out += share
-        lse = largest + xp.log(total)
+        lse = xp.where(unseen, xp.full_like(total, -math.inf), largest + xp.log(total))
     return Result(
         _cast(out, first.out.dtype),
         _cast(lse, first.lse.dtype),

@@ -21,6 +21,7 @@ from attnd.wire._tensors import HostTensor, cut_scores
 _LEAST_PART_BYTES = 8 << 20
 # Each part is sent the bias or mask that the parts share, so a split can grow a request's bytes.
 _MOST_GROWTH = 1.5
+_MOST_SEQUENCES, _MOST_HEADS = 2**29, 2**16  # The limits of first_sequence and first_head.
 
 
 class Part(NamedTuple):
@@ -65,6 +66,9 @@ class Part(NamedTuple):
         if options.cu_seqlens_q:
             ends = (self.ends - self.ends[:, :1]).tolist()
             options.cu_seqlens_q[:], options.cu_seqlens_k[:] = ends
+        if options.dropout:
+            options.first_sequence += self.sequences.start
+            options.first_head += self.heads.start
         inputs = {name: self.view(name, tensor) for name, tensor in self.whole.inputs.items()}
         return self.whole.with_inputs(inputs, options)
 
@@ -80,6 +84,8 @@ def plan_parts(request: WireRequest, most: int) -> list[Part]:
     scores = [(name, x) for name, x in request.inputs.items() if name in OF_SCORES]
     other_bytes = request.tensor_bytes - sum(x.bits.nbytes for _, x in scores)
     for *_, sequences, groups in sorted(_grids(ends.sum(0), request.specs["k"].shape[-2], most)):
+        if not _keeps_sums_whole(request, len(sequences) - 1, len(groups) - 1):
+            continue
         parts = [
             Part(request, slice(first, end), slice(*group), ends[:, first : end + 1])
             for first, end in itertools.pairwise(sequences)
@@ -89,6 +95,18 @@ def plan_parts(request: WireRequest, most: int) -> list[Part]:
         if other_bytes + score_bytes <= _MOST_GROWTH * request.tensor_bytes:
             break  # At the latest this happens for the grid of one part.
     return parts if len(parts) > 1 else []
+
+
+def _keeps_sums_whole(request: WireRequest, rows: int, columns: int) -> bool:
+    """Whether a grid cuts no axis that dbias is summed over, which would change its bits.
+
+    A ragged request's sequences stay together too, since a part has only a corner of the bias.
+    """
+    if "dbias" not in request.outputs:
+        return True
+    batch, heads = (1, 1, 1, 1, *request.outputs["dbias"].shape)[-4:-2]
+    may_part_sequences = batch > 1 and not request.options.cu_seqlens_q
+    return (rows == 1 or may_part_sequences) and (columns == 1 or heads > 1)
 
 
 def _sequence_ends(request: WireRequest) -> NDArray[np.int64] | None:
@@ -115,6 +133,8 @@ def _sequence_ends(request: WireRequest) -> NDArray[np.int64] | None:
             for name, (_, each) in FIELDS.items()
             if each
         )
+        and 0 <= options.first_sequence <= _MOST_SEQUENCES - batch
+        and 0 <= options.first_head <= _MOST_HEADS - heads
         and len(options.sinks) <= heads  # The sequences share one row of sinks.
     )
     return ends if fits else None

@@ -56,12 +56,14 @@ class _Level(torch.autograd.function._SingleLevelFunction):
         return tuple(x if x is None else _library.refused(x, message) for x in ctx.saved_tensors)
 
 
-def register(operator: Any, bind_backward: Callable[[], Any], sinks: int | None) -> None:
-    """Makes gradients flow from out to the first three tensors, and to the one at `sinks`.
+def register(
+    operator: Any, bind_backward: Callable[[], Any], sinks: int | None, bias: int | None
+) -> None:
+    """Makes gradients flow to the first three tensors, and to those at `sinks` and `bias`.
 
     `bind_backward` is called in the forward pass, and returns the backward operator.
     """
-    differentiable = (0, 1, 2, sinks)
+    differentiable = (0, 1, 2, sinks, bias)
 
     class AttndAttention(_Level):
         @staticmethod
@@ -88,7 +90,10 @@ def register(operator: Any, bind_backward: Callable[[], Any], sinks: int | None)
                 return None, *gradients
             out, lse, *tensors = ctx.saved_tensors
             dout = torch.zeros_like(out) if dout is None else dout
-            results = ctx.backward_operator(dout, dlse, out, lse, *tensors, **ctx.call.keywords)
+            keywords = dict(ctx.call.keywords)
+            if bias is not None and any(ctx.needs_input_grad[1 + bias : 2 + bias]):
+                keywords["bias_gradient"] = True
+            results = ctx.backward_operator(dout, dlse, out, lse, *tensors, **keywords)
             for position, needed in enumerate(ctx.needs_input_grad[1:]):
                 if needed and position in differentiable:
                     gradients[position] = results[differentiable.index(position)]

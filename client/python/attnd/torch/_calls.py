@@ -32,16 +32,6 @@ def unscriptable(function: _FunctionT) -> _FunctionT:
     return function
 
 
-def without_dropout(name: str, probability: float, q: torch.Tensor) -> torch.Tensor:
-    """Refuses dropout. Returns the q to go on with, which under torch.compile bears the refusal."""
-    if probability == 0:
-        return q
-    expected = "expected 0: attnd has no dropout (is the model in eval mode?)"
-    if torch.compiler.is_dynamo_compiling():  # It may not know the probability yet.
-        return _library.refused(q, f"{name}: got more than 0, {expected}")
-    raise unimplemented(f"{name}: got {probability}, {expected}")
-
-
 def check_tensors(**tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
@@ -96,19 +86,26 @@ def tangent_refusal(name: str) -> str:
     return f"{name}: got a dual tensor, expected a plain one: attnd has no forward-mode AD"
 
 
+def needs_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
 def refuse_gradients(reason: str = _CONSTANT, /, **tensors: object) -> None:
     """Raises if a tensor that bypasses the operators needs a derivative, which it wouldn't get."""
     for name, tensor in tensors.items():
         if isinstance(tensor, torch.Tensor):
             if forward_ad.unpack_dual(tensor).tangent is not None:
                 raise unimplemented(tangent_refusal(name))
-            if tensor.requires_grad and torch.is_grad_enabled():
+            if needs_gradient(tensor):
                 raise unimplemented(gradient_refusal(name, reason))
 
 
 def compact(mask: torch.Tensor) -> torch.Tensor:
-    """Cuts the axes that a mask only repeats, unless a graph would keep the cut for other masks."""
-    return mask if _library.is_traced() else unbroadcast(mask)
+    """Cuts the axes that a mask only repeats, unless a graph would keep the cut for other masks.
+
+    A mask that needs a gradient stays whole too, since each of its elements gets its own.
+    """
+    return mask if _library.is_traced() or needs_gradient(mask) else unbroadcast(mask)
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attnd.torch import _calls, _flash_checks, _kvcache
+from attnd.torch import _calls, _dropout, _flash_checks, _kvcache
 from attnd.torch._flash_operator import ATTENTION
 
 # These keywords of FlashAttention are also options of attnd, with the same name and meaning. Models
@@ -26,27 +26,35 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Works as FlashAttention's function does, but without dropout. Failures raise attnd.Error.
+    """Works as FlashAttention's function does. Failures raise attnd.Error.
 
     The tensors are [batch, length, heads, d], and the last query stands at the last key. The result
     is always deterministic, and with `deterministic` so are the gradients.
 
     Returns:
-        out, or with return_attn_probs (out, lse, None), where lse is [batch, heads, q_len].
+        out, or with return_attn_probs (out, lse, signs), where lse is [batch, heads, q_len].
+        signs is None without dropout. Otherwise it is [batch, heads, q_len, kv_len], with -1 for
+        each weight that was dropped and 1 elsewhere.
     """
     _flash_checks.axes("q", q, "batch", "q_len", "heads", "d")
     _flash_checks.axes("k", k, q.shape[0], "kv_len", "kv_heads", "d")
     _flash_checks.axes("v", v, q.shape[0], "kv_len", "kv_heads", "dv")
+    dropout = _dropout.draw("dropout_p", dropout_p, q)
     out, lse = ATTENTION(
-        _calls.without_dropout("dropout_p", dropout_p, q),
+        q,
         k,
         v,
         _calls.as_tensor("alibi_slopes", alibi_slopes),
+        seed=dropout.seed,
+        dropout=dropout.probability,
         deterministic=bool(deterministic),
         lse_gradient=bool(return_attn_probs),
         **_keywords(softmax_scale, causal, window_size, softcap),
     )
-    return _returned(out, lse, return_attn_probs)
+    if not return_attn_probs:
+        return out
+    signs = _dropout.signs(dropout, q, q.shape[1], k.shape[1])
+    return out, lse.transpose(-1, -2).contiguous(), signs
 
 
 @_calls.unscriptable
@@ -108,11 +116,12 @@ def flash_attn_varlen_func(
     """flash_attn_func for packed sequences: the tensors are [tokens, heads, d].
 
     Sequence b owns the rows from cu_seqlens[b] up to cu_seqlens[b + 1]. Queries outside every
-    sequence get zeros. The maximum lengths are not needed. With `block_table`, which lists each
-    sequence's pages, k and v are [pages, page_size, kv_heads, d].
+    sequence get zeros. With `block_table`, which lists each sequence's pages, k and v are
+    [pages, page_size, kv_heads, d].
 
     Returns:
-        out, or with return_attn_probs (out, lse, None), where lse is [heads, tokens].
+        out, or with return_attn_probs (out, lse, signs), where lse is [heads, tokens]. signs is
+        [batch, heads, max_seqlen_q, max_seqlen_k], and each sequence has its top-left corner.
     """
     _flash_checks.axes("q", q, "tokens", "heads", "d")
     _flash_checks.cu_seqlens("cu_seqlens_q", cu_seqlens_q)
@@ -124,19 +133,25 @@ def flash_attn_varlen_func(
         _flash_checks.axes("k", k, "pages", "page_size", "kv_heads", "d")
         _flash_checks.axes("v", v, *k.shape[:3], "dv")
         _flash_checks.indices("block_table", block_table, "batch", "each sequence's pages")
+    dropout = _dropout.draw("dropout_p", dropout_p, q)
     out, lse = ATTENTION(
-        _calls.without_dropout("dropout_p", dropout_p, q),
+        q,
         k,
         v,
         _calls.as_tensor("alibi_slopes", alibi_slopes),
         cu_seqlens_q,
         cu_seqlens_k,
         block_table,
+        seed=dropout.seed,
+        dropout=dropout.probability,
         deterministic=bool(deterministic),
         lse_gradient=bool(return_attn_probs),
         **_keywords(softmax_scale, causal, window_size, softcap),
     )
-    return _returned(out, lse, return_attn_probs)
+    if not return_attn_probs:
+        return out
+    signs = _dropout.signs(dropout, q, max_seqlen_q, max_seqlen_k, cu_seqlens_q, cu_seqlens_k)
+    return out, lse.transpose(-1, -2).contiguous(), signs
 
 
 @_calls.unscriptable
@@ -257,8 +272,3 @@ def _keywords(scale: object, causal: object, window: object, softcap: object) ->
         window_right=right,
         softcap=None if cap is None or cap <= 0 else cap,  # FlashAttention takes these for none.
     )
-
-
-def _returned(out: torch.Tensor, lse: torch.Tensor, with_lse: bool) -> Any:
-    # The third is dropout's mask, which FlashAttention too fills only under dropout.
-    return (out, lse.transpose(-1, -2).contiguous(), None) if with_lse else out

@@ -4,8 +4,7 @@ The drop-ins look only at shapes. All that depends on a tensor's values happens 
 when it runs. So a graph that PyTorch has recorded is right for any values.
 
 A saved graph names an operator and its arguments. So a schema may grow only by a tensor at the end
-or by a keyword, each with a default. Dropout's seed would be such a tensor. The backward operators
-already take dlse and return dbias, since neither could be added in that way.
+or by a keyword, each with a default.
 """
 
 import contextlib
@@ -16,7 +15,8 @@ from typing import Any
 import torch
 
 from attnd import Client, Error
-from attnd.torch import _autograd, _calls, _library, _vmap
+from attnd._errors import invalid
+from attnd.torch import _autograd, _library, _vmap
 from attnd.torch._default_client import get_client
 from attnd.torch._request import Request
 from attnd.wire import _options
@@ -33,7 +33,8 @@ class Attention:
     """The operators torch.ops.attnd.NAME, which returns out and lse, and NAME_backward.
 
     Both have shapes, autograd and a vmap rule. Their results are contiguous. Autograd takes lse for
-    a constant, unless the keyword `lse_gradient` is set.
+    a constant, unless the keyword `lse_gradient` is set. The last tensor is `seed`, one integer,
+    which the keyword `dropout` needs. The backward operator fills dbias only with `bias_gradient`.
 
     Args:
         name: The forward operator's name.
@@ -42,6 +43,7 @@ class Attention:
         tensors: The names of q, k and v, and then those of the optional tensors.
         keywords: The other arguments, in a schema's notation. Each has a default.
         sinks: The name of the tensor that becomes the option `sinks`, and so has a gradient.
+        bias: The name of the tensor that is added to the scores, and so has a gradient.
         per_sequence: The optional tensors whose first axis is the batch, or else 1.
         no_gradients: Why there is no backward operator, if there is none.
         client: Returns the client to call.
@@ -55,12 +57,16 @@ class Attention:
         keywords: Sequence[str],
         *,
         sinks: str | None = None,
+        bias: str | None = None,
         per_sequence: Collection[str] = (),
         no_gradients: str | None = None,
         client: Callable[[], Client] = get_client,
     ) -> None:
         self._plan, self._client = plan, client
         self._sinks = None if sinks is None else tensors.index(sinks)
+        self._bias = None if bias is None else tensors.index(bias)
+        self._seed = len(tensors)
+        tensors = [*tensors, "seed"]
         arguments = ", ".join(
             [
                 *(f"Tensor {x}" for x in tensors[:3]),
@@ -79,12 +85,18 @@ class Attention:
         if no_gradients is not None:
             _autograd.register_without_gradients(self.forward, no_gradients)
             return
-        schema = f"({_BACKWARD_INPUTS}, {arguments}) -> {_GRADIENTS}"
+        schema = f"({_BACKWARD_INPUTS}, {arguments}, bool bias_gradient=False) -> {_GRADIENTS}"
         shapes = self._backward_shapes
         self.backward = _library.define(f"{name}_backward", schema, self._backward, shapes)
         _vmap.register(self.backward, shapes, [True] * 4 + foldable, batched_results=3)
-        _autograd.register(self.forward, self._bind_backward, self._sinks)
+        _autograd.register(self.forward, self._bind_backward, self._sinks, self._bias)
         _autograd.register_without_gradients(self.backward, "attnd has no second derivatives")
+
+    def _request(self, tensors: Sequence[torch.Tensor | None], keywords: dict[str, Any]) -> Request:
+        request = self._plan(*tensors[: self._seed], **keywords)
+        if len(tensors) > self._seed:
+            request.options["seed"] = tensors[self._seed]
+        return request
 
     def _forward(
         self,
@@ -93,7 +105,7 @@ class Attention:
         lse_gradient: bool = False,
         **keywords: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._plan(*tensors, **keywords).forward(self._client(), *tensors[:3])
+        return self._request(tensors, keywords).forward(self._client(), *tensors[:3])
 
     def _backward(
         self,
@@ -104,22 +116,33 @@ class Attention:
         *tensors: torch.Tensor,
         deterministic: bool = True,
         lse_gradient: bool = False,
+        bias_gradient: bool = False,
         **keywords: Any,
     ) -> tuple[torch.Tensor, ...]:
-        if dlse is not None and dlse.any():  # A compiled graph passes zeros for an unused result.
-            raise _calls.unsupported("lse", "a gradient", "a loss of out alone: detach lse")
+        if dlse is not None and not dlse.any():  # A compiled graph has zeros for an unused result.
+            dlse = None
         client = _forwards_client.get() or self._client()
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-        gradients = self._plan(*tensors, **keywords).backward(
-            client, dout, out, lse, *tensors[:3], deterministic=deterministic
+        bias = self._learned_bias(tensors, bias_gradient)
+        return self._request(tensors, keywords).backward(
+            client, dout, out, lse, *tensors[:3], dlse=dlse, bias=bias, deterministic=deterministic
         )
-        return *gradients, tensors[0].new_empty(0)
+
+    def _learned_bias(self, tensors: Sequence[Any], bias_gradient: bool) -> torch.Tensor | None:
+        if not bias_gradient:
+            return None
+        if self._bias is None or self._bias >= len(tensors) or tensors[self._bias] is None:
+            raise invalid("bias_gradient", True, "False in a call without a bias")
+        bias: torch.Tensor = tensors[self._bias]
+        return bias
 
     def _backward_shapes(self, *arguments: Any, **keywords: Any) -> tuple[torch.Tensor, ...]:
         inputs = dict(enumerate(arguments[4:]))
         q, sinks = inputs[0], None if self._sinks is None else inputs.get(self._sinks)
         dsinks = q.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
-        return *(x.new_empty(x.shape) for x in arguments[4:7]), dsinks, q.new_empty(0)
+        bias = self._learned_bias(arguments[4:], keywords.get("bias_gradient", False))
+        dbias = q.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+        return *(x.new_empty(x.shape) for x in arguments[4:7]), dsinks, dbias
 
     def _bind_backward(self) -> Callable[..., Any]:
         """Returns the backward operator, tied to the client that the forward pass is using."""

@@ -56,10 +56,26 @@ class Request(NamedTuple):
         return out, queries.put(result.lse, tuple(leading), -torch.inf)
 
     def backward(
-        self, client: Client, *tensors: torch.Tensor, deterministic: bool
+        self,
+        client: Client,
+        *tensors: torch.Tensor,
+        dlse: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        deterministic: bool,
     ) -> tuple[torch.Tensor, ...]:
-        """Takes dout, out, lse, q, k and v. Returns dq, dk, dv, and dsinks or an empty tensor."""
+        """Takes dout, out, lse, q, k and v. Returns dq, dk, dv, dsinks and dbias.
+
+        `bias` is the tensor that dbias is for. A gradient that is not asked for is empty.
+        """
         options, queries, keys = self
+        if dlse is not None:
+            options = options | dict(dlse=queries.take(dlse))
+        if bias is not None:
+            # The plan may have cut the axes that the bias repeats, or added a constant to it. Or it
+            # has made a mask of a bias of only 0 and -inf, and then sending both does no harm.
+            planned = options.get("bias", bias)
+            whole = planned.expand(torch.broadcast_shapes(planned.shape, bias.shape))
+            options = options | dict(bias=whole, bias_gradient=True)
         dout, out, lse, q = map(queries.take, tensors[:4])
         k, v = map(keys.take, tensors[4:])
         g = client.attention_backward(
@@ -70,7 +86,10 @@ class Request(NamedTuple):
         dsinks = q.new_empty(0)
         if (sinks := options.get("sinks")) is not None and g.dsinks is not None:
             dsinks = g.dsinks.to(sinks).reshape(sinks.shape)
-        return queries.put(g.dq, q.shape), dk, dv, dsinks
+        dbias = q.new_empty(0)
+        if bias is not None and g.dbias is not None:
+            dbias = g.dbias.sum_to_size(bias.shape).to(bias)
+        return queries.put(g.dq, q.shape), dk, dv, dsinks, dbias
 
 
 def read_ends(name: str, cu_seqlens: torch.Tensor, tokens: int | None) -> list[int]:

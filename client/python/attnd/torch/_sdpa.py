@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from attnd._errors import invalid
-from attnd.torch import _calls, _operator
+from attnd.torch import _calls, _dropout, _operator
 from attnd.torch._masks import mask_options
 from attnd.torch._request import Request, packed_rows
 
@@ -43,6 +43,7 @@ _ATTENTION = _operator.Attention(
     _plan,
     ["query", "key", "value", "attn_mask", "query_offsets", "key_offsets", "value_offsets"],
     ["bool causal=False", "bool lower_right=False"],
+    bias="attn_mask",
     per_sequence=["attn_mask"],
 ).forward
 
@@ -58,15 +59,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Works as PyTorch's function does, but without dropout or float64. It raises attnd.Error.
+    """Works as PyTorch's function does, but without float64. It raises attnd.Error.
 
     Args:
         query: [..., heads, q_len, d]. The leading axes of query, key and value broadcast.
         key: [..., kv_heads, kv_len, d].
         value: [..., kv_heads, kv_len, dv].
         attn_mask: Boolean with true for visible, additive, or a CausalBias. A query that sees no
-            key gets zeros. It is a constant, and may not need a gradient.
-        dropout_p: Must be 0.
+            key gets zeros. An additive mask may need a gradient.
+        dropout_p: How likely a weight is to be dropped. PyTorch's generator gives the seed.
         is_causal: Query i sees the keys up to i, whatever the lengths.
         scale: Defaults to 1 / sqrt(d).
         enable_gqa: Lets kv_heads be any divisor of heads.
@@ -80,24 +81,27 @@ def scaled_dot_product_attention(
     if q.is_nested or k.is_nested or v.is_nested:
         return _attend_jagged(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     _calls.check_dense(query=q, key=k, value=v)
-    q = _calls.without_dropout("dropout_p", dropout_p, q)
 
     leading = _leading_shape(q, k, v, enable_gqa)
     scores = (*leading, q.shape[-2], k.shape[-2])
     mask, options = _masking(attn_mask, is_causal, scores, q.dtype)
     shape = (*scores[:-1], v.shape[-1])
     if any(axis == 0 for axis in shape):  # The inputs still get their gradients, of 0.
-        return sum((x[..., :0].sum().to(q) for x in (q, k, v)), q.new_empty(shape))
+        inputs = [q, k, v] if mask is None else [q, k, v, mask]
+        return sum((x[..., :0].sum().to(q) for x in inputs), q.new_empty(shape))
     if q.shape[-1] == 0:  # Every product is 0, as it is with one column of zeros.
         q, k = (torch.nn.functional.pad(x, (0, 1)) for x in (q, k))
 
     batch, heads = leading[:-1], math.prod(leading[-1:])
     kv_heads = _heads(k) if _heads(k) == _heads(v) else math.lcm(int(_heads(k)), int(_heads(v)))
+    dropout = _dropout.draw("dropout_p", dropout_p, q)
     out, _ = _ATTENTION(
         _tokens_first(q, batch, heads),
         _tokens_first(k, batch, kv_heads),
         _tokens_first(v, batch, kv_heads),
         mask,
+        seed=dropout.seed,
+        dropout=dropout.probability,
         scale=scale,
         **options,
     )
@@ -189,10 +193,9 @@ def _attend_jagged(
     if k.shape[1] not in (1, q.shape[1]) and not enable_gqa:
         raise invalid("key.shape", list(k.shape), f"query's {q.shape[1]} heads, or enable_gqa=True")
     (q_rows, q_ends), (k_rows, k_ends), (v_rows, v_ends) = map(_pack, (q, k, v))
-    q_rows = _calls.without_dropout("dropout_p", dropout_p, q_rows)
-    out, _ = _ATTENTION(
-        q_rows, k_rows, v_rows, None, q_ends, k_ends, v_ends, causal=is_causal, scale=scale
-    )
+    dropout = _dropout.draw("dropout_p", dropout_p, q_rows)
+    tensors = q_rows, k_rows, v_rows, None, q_ends, k_ends, v_ends, dropout.seed
+    out, _ = _ATTENTION(*tensors, dropout=dropout.probability, causal=is_causal, scale=scale)
     # With query's own offsets, PyTorch knows that the two have the same lengths.
     return torch.nested.nested_tensor_from_jagged(out, q_ends).transpose(1, 2)
 

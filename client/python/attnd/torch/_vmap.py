@@ -10,7 +10,7 @@ from attnd.torch import _library
 
 def register(
     operator: Any,
-    shapes: Callable[..., tuple[torch.Tensor, ...]],
+    shapes: Callable[..., Sequence[torch.Tensor]],
     foldable: Sequence[bool] = (),
     batched_results: int = 2,
 ) -> None:
@@ -30,7 +30,8 @@ def register(
         if size == 0:
             example = (None if x is None else x.new_empty(x.shape[1:]) for x in mapped)
             results = [x.new_empty((0, *x.shape)) for x in shapes(*example, **keywords)]
-        elif foldable and _can_fold(mapped, foldable):
+        # A bias that the calls share would get the sum of their gradients.
+        elif foldable and _can_fold(mapped, foldable) and not keywords.get("bias_gradient"):
             batch = mapped[0].shape[1]
             folded = (_fold(x, dim, batch) for x, dim in zip(mapped, in_dims, strict=True))
             results = [

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attnd.torch import _calls, _flash
+from attnd.torch import _calls, _dropout, _flash
 from attnd.transformers import _operator, _packing, _scoring
 from attnd.transformers._layer import NO_GRADIENTS
 from attnd.transformers._mask import TracedMask
@@ -69,7 +69,6 @@ def _attend(
     deterministic: bool | None = None,
     **others: Any,
 ) -> torch.Tensor:
-    query = _calls.without_dropout("dropout", dropout, query)
     if output_attentions:
         raise _calls.unsupported("output_attentions", True, "False: attnd never forms the weights")
     options = {name: others.pop(name, None) for name in _flash.SHARED_KEYWORDS}
@@ -92,17 +91,22 @@ def _attend(
         bias = _scoring.check_broadcasts("position_bias", bias, scores)
     if sinks is not None:
         sinks = _scoring.check_broadcasts("sinks", sinks, (batch, heads, q_len, 1))
-        why = "none flows past a sink for each query"
-        _calls.refuse_gradients(why, query=query, key=key, sinks=sinks, s_aux=s_aux)
 
     q = _calls.autocast(query).transpose(1, 2)
     if not (isinstance(key, Resident) and isinstance(value, Resident)):
         k, v = (_calls.autocast(x).transpose(1, 2) for x in (key, value))
         options["deterministic"] = deterministic is None or bool(deterministic)
+        options["dropout"] = _dropout.draw("dropout", dropout, q)
+        options["lse_gradient"] = sinks is not None
+        if scoring.dense is not None and _calls.needs_gradient(scoring.dense):
+            # Some models add a learned bias to their mask.
+            bias, scoring.dense = scoring.dense if bias is None else bias + scoring.dense, None
         return _sunk(*_operator.attend(q, k, v, scoring, bias, packing, **options), sinks)
 
+    if dropout != 0:
+        raise _calls.unsupported("dropout", dropout, "0 with a Cache (is the model in eval mode?)")
     _calls.refuse_gradients(attention_mask=scoring.dense, position_bias=bias)
-    _calls.refuse_gradients(NO_GRADIENTS, query=query, s_aux=s_aux)
+    _calls.refuse_gradients(NO_GRADIENTS, query=query, s_aux=s_aux, sinks=sinks)
     if isinstance(attention_mask, TracedMask):
         scoring.simplify()
     if _packing.complete(scoring, bias, packing, kv_len):

@@ -6,6 +6,7 @@ import torch
 
 from attnd import Client
 from attnd.torch import _calls, _operator, get_client
+from attnd.torch._dropout import Dropout
 from attnd.torch._masks import mask_options
 from attnd.torch._request import Request, Rows
 from attnd.transformers import _packing
@@ -25,6 +26,8 @@ def attend(
     *,
     sinks: torch.Tensor | None,
     deterministic: bool,
+    dropout: Dropout,
+    lse_gradient: bool,
     **reals: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Takes [batch, length, heads, d], and returns out and lse."""
@@ -43,6 +46,9 @@ def attend(
         packing.position_ids,
         _calls.as_tensor("cu_seq_lens_q", packing.cu_seq_lens_q),
         _calls.as_tensor("cu_seq_lens_k", packing.cu_seq_lens_k),
+        dropout.seed,
+        dropout=dropout.probability,
+        lse_gradient=lse_gradient,
         causal=band.causal,
         left=band.left,
         right=band.right,
@@ -106,5 +112,6 @@ _ATTENTION = _operator.Attention(
     ],
     ["bool causal=False", "SymInt? left=None", "SymInt? right=None", "SymInt q_offset=0"],
     sinks="s_aux",
+    bias="position_bias",
     client=lambda: registered_client or get_client(),
 ).forward

@@ -12,7 +12,7 @@ import grpc
 from google.protobuf.message import Message
 
 from attnd._deadline import NEVER, Deadline
-from attnd._errors import Error, closed, no_backward
+from attnd._errors import Error, closed
 from attnd.transport import _address, _credentials, _retry, _wording
 from attnd.transport._call_error import CallError
 from attnd.transport._credentials import Credentials
@@ -193,7 +193,7 @@ class Connection:
         Raises if the server can't do what `request` asks.
         """
         info = self._info
-        if info is None or not request.is_served_by(info):
+        if info is None or request.refusal_by(info):
             try:
                 reply = await self.call_direct(link, "GetServerInfo", b"", deadline)
                 if reply is None:
@@ -203,8 +203,8 @@ class Connection:
                     raise
                 reply = b""
             self._info = info = _reply.parse(GetServerInfoResponse, bytes(reply))
-            if not request.is_served_by(info):
-                raise no_backward()
+            if refusal := request.refusal_by(info):
+                raise refusal
         limits = limits_of(info)
         return limits if self.passes_large_messages else Limits(limits[0], limits[0])
 

@@ -76,6 +76,14 @@ def integer(name: str, value: object) -> int | None:
     return int(number)
 
 
+def _seed(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(number := _plain(value), int) or not 0 <= number < 2**64:
+        raise invalid(name, reprlib.repr(value), "an integer from 0 to 2**64 - 1")
+    return int(number)
+
+
 def _array(name: str, value: object, kinds: str, expected: str) -> NDArray[Any]:
     """Returns `value` as an array, whose dtype must be of one of NumPy's `kinds`."""
     try:
@@ -161,6 +169,13 @@ class Options(_CommonOptions, total=False):
         cu_seqlens_q: Makes the request ragged: q, k, v and the results drop their batch axis,
             and sequence b owns q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]].
         cu_seqlens_k: The same for k and v.
+        dropout: From 0 to 1: the probability that a weight becomes 0 after the softmax. The other
+            weights are divided by 1 - dropout. lse doesn't change.
+        seed: Dropout needs one, from 0 to 2**64 - 1. Give the backward pass the same seed, and
+            each new forward pass another.
+        first_sequence: For a request that is part of a larger one: the sequence at which it
+            starts there. It then gets the same dropout as the larger one would.
+        first_head: The same for its first head.
         transport: "unary", "stream" or "auto", which uses CUDA IPC or shared memory if the
             client has it, and else goes by the size. The result is the same to the bit.
         priority: "low", "normal" or "high": how soon the server runs the request, once it is
@@ -169,17 +184,25 @@ class Options(_CommonOptions, total=False):
 
     cu_seqlens_q: Annotated["Integers | None", Field(integers)]
     cu_seqlens_k: Annotated["Integers | None", Field(integers)]
+    dropout: Annotated[float | None, Field(real)]
+    seed: Annotated[int | None, Field(_seed)]
+    first_sequence: Annotated[int, Field(integer)]
+    first_head: Annotated[int, Field(integer)]
 
 
 class BackwardOptions(Options, total=False):
-    """The keywords of Client.attention_backward(): those of the forward pass, and one more.
+    """The keywords of Client.attention_backward(): those of the forward pass, and three more.
 
     Attributes:
         deterministic: True, the default, gives the same bits on every run and transport. False
             lets a GPU sum dq in any order, which is faster and changes its last bits.
+        dlse: The gradient of the loss with respect to lse, in lse's dtype and shape.
+        bias_gradient: True asks for Gradients.dbias too.
     """
 
     deterministic: bool
+    dlse: "Array | None"
+    bias_gradient: bool
 
 
 class StepOptions(_CommonOptions, total=False):
@@ -212,4 +235,7 @@ def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOp
                 expected = f"a last axis of q's {heads} heads"
                 raise invalid(f"{name}.shape", list(value.shape), expected)
             values[name] = value.reshape(-1).tolist()
+    if not values.get("dropout"):  # An older server refuses these, though they change nothing.
+        for name in "dropout", "seed", "first_sequence", "first_head":
+            values.pop(name, None)
     return options_pb2.AttentionOptions(**values)

@@ -44,7 +44,8 @@ class Reply(NamedTuple):
         shares, dsinks = self.tensors["dsinks"], None
         if (shares.bits if isinstance(shares, HostTensor) else shares).shape[1]:
             dsinks = _tensors.to_caller(_sum_of_rows(shares), like)
-        return Gradients(dq, dk, dv, dsinks, self.stats, retries)
+        dbias = self._give("dbias", like) if "dbias" in self.tensors else None
+        return Gradients(dq, dk, dv, dsinks, self.stats, retries, dbias)
 
     def _give(self, name: str, like: Array) -> Any:
         tensor = self.tensors[name]
@@ -167,7 +168,7 @@ class _Whole(_Output):
     def __init__(self, name: str, spec: Spec, into: HostTensor | None) -> None:
         super().__init__(name, spec)
         self.tensor = into or HostTensor.empty(*spec)
-        first, *rest = self.tensor.bits.shape
+        first, *rest = self.tensor.bits.shape or (1,)
         self._rows = self.tensor.bits.reshape(first, math.prod(rest)).view(np.uint8)
 
     def _store(self, data: memoryview) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd._errors import invalid
+from attnd._errors import Error, invalid, no_backward, no_feature
 from attnd.v1 import attention_pb2, cache_pb2, options_pb2, tensor_pb2
 from attnd.wire import _buffer_pool, _cuda_tensors, _framing, _options, _roles, _staging, _tensors
 from attnd.wire._step_layout import StepLayout
@@ -69,8 +69,10 @@ def stateless(
     ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
     q, k, v = (check_rank(name, tensors[name], ragged=ragged) for name in "qkv")
     out_shape = (*q[:-1], v[-1])
-    for name in _roles.BACKWARD_INPUTS if is_backward else ():
-        expected = out_shape[:-1] if name == "lse" else out_shape
+    if options.get("dlse") is not None:
+        tensors = {**tensors, "dlse": options["dlse"]}
+    for name in filter(tensors.__contains__, _roles.BACKWARD_INPUTS):
+        expected = out_shape[:-1] if name in ("lse", "dlse") else out_shape
         if (shape := _tensors.shape_of(name, tensors[name])) != expected:
             raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(expected)}")
     request = WireRequest(tensors, out_shape, options, cuda_ipc=cuda_ipc)
@@ -111,6 +113,9 @@ class WireRequest:
         self._priority = _PRIORITIES[priority]
         self.is_backward = "dout" in tensors
         self._deterministic = _options.flag("deterministic", options.get("deterministic", True))
+        self._bias_gradient = _options.flag("bias_gradient", options.get("bias_gradient", False))
+        if self._bias_gradient and options.get("bias") is None:
+            raise invalid("bias", None, "one with bias_gradient")
         self.options = _options.encode(options, heads=out_shape[-2])
         values = dict(tensors)
         self._out_shape = out_shape
@@ -118,7 +123,8 @@ class WireRequest:
         for name in _roles.OF_SCORES:
             if (value := options.get(name)) is not None:
                 self.score_shapes[name] = _tensors.shape_of(name, value)
-                values[name] = _tensors.unbroadcast(value)
+                keeps_shape = name == "bias" and self._bias_gradient  # Each element gets its own.
+                values[name] = value if keeps_shape else _tensors.unbroadcast(value)
         self.specs = {name: _tensors.spec_of(name, value) for name, value in values.items()}
         self._measure()
         if self.transport == "unary" and self.request_bytes >= 2**31:
@@ -180,10 +186,18 @@ class WireRequest:
             self.stream = _cuda_tensors.stream_of(self.like)
             self._inputs = None
 
-    def is_served_by(self, info: attention_pb2.GetServerInfoResponse) -> bool:
-        """Whether the server can compute this. If a proxy has withheld `info`, it is taken to."""
-        is_known_to_lack = info.version and attention_pb2.FEATURE_BACKWARD not in info.features
-        return not (self.is_backward and is_known_to_lack)
+    def refusal_by(self, info: attention_pb2.GetServerInfoResponse) -> Error | None:
+        """Says why the server can't compute this. A proxy may have withheld `info`."""
+        if not info.version:
+            return None
+        if self.is_backward and attention_pb2.FEATURE_BACKWARD not in info.features:
+            return no_backward()
+        if self.options.dropout and attention_pb2.FEATURE_DROPOUT not in info.features:
+            return no_feature("dropout", "FEATURE_DROPOUT")
+        has_more = attention_pb2.FEATURE_BIAS_AND_LSE_GRADIENTS in info.features
+        if (self._bias_gradient or "dlse" in self.specs) and not has_more:
+            return no_feature("gradient of a bias or through lse", "FEATURE_BIAS_AND_LSE_GRADIENTS")
+        return None
 
     def with_inputs(
         self, inputs: dict[str, HostTensor], options: options_pb2.AttentionOptions
@@ -264,6 +278,7 @@ class WireRequest:
             message.cache.CopyFrom(access)
         if self.is_backward:
             message.backward.deterministic = self._deterministic
+            message.backward.bias_gradient = self._bias_gradient
         return message
 
     def _measure(self) -> None:
@@ -281,7 +296,8 @@ class WireRequest:
             return dict(out=Spec(dtype, shape), lse=Spec(tensor_pb2.DATA_TYPE_FLOAT32, shape[:-1]))
         batch = shape[0] if len(shape) == 4 else len(self.options.cu_seqlens_q[1:])
         dsinks = Spec(tensor_pb2.DATA_TYPE_FLOAT32, (batch, shape[-2] if self.options.sinks else 0))
-        return dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
+        outputs = dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
+        return outputs | dict(dbias=self.specs["bias"]) if self._bias_gradient else outputs
 
     def _pieces(self, name: str, chunk_bytes: int) -> Iterator[_Piece]:
         bits, offset = self.inputs[name].bits, 0

@@ -37,13 +37,15 @@ ROLES = {
     "dout": Role(pb.TENSOR_ROLE_DOUT, Axes.QUERIES, input_of="backward"),
     "out": Role(pb.TENSOR_ROLE_OUT, Axes.QUERIES, input_of="backward", output_of="forward"),
     "lse": Role(pb.TENSOR_ROLE_LSE, Axes.QUERIES, input_of="backward", output_of="forward"),
+    "dlse": Role(pb.TENSOR_ROLE_DLSE, Axes.QUERIES, input_of="backward"),
     "dq": Role(pb.TENSOR_ROLE_DQ, Axes.QUERIES, output_of="backward"),
     "dk": Role(pb.TENSOR_ROLE_DK, Axes.KEYS, output_of="backward"),
     "dv": Role(pb.TENSOR_ROLE_DV, Axes.KEYS, output_of="backward"),
     "dsinks": Role(pb.TENSOR_ROLE_DSINKS, Axes.HEADS, output_of="backward"),
+    "dbias": Role(pb.TENSOR_ROLE_DBIAS, Axes.SCORES, output_of="backward"),
 }
 BACKWARD_INPUTS = [name for name, role in ROLES.items() if role.input_of == "backward"]
-OF_SCORES = [name for name, role in ROLES.items() if role.axes is Axes.SCORES]
+OF_SCORES = [name for name, role in ROLES.items() if role.axes is Axes.SCORES and role.input_of]
 
 
 def input_of(request: AttendRequest, name: str) -> pb.Tensor:

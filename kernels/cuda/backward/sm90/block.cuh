@@ -2,16 +2,18 @@
 #pragma once
 
 #include "kernels/cuda/backward/plan.h"
+#include "kernels/cuda/kernel.h"
 #include "kernels/cuda/sm90/pipeline.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/cuda/tile/shared_tile.cuh"
 
 namespace attnd::gpu::backward {
 
-template <typename Element, int kHeadDim>
+template <typename Element, int kHeadDim, Variant kVariant>
 struct FusedBlock {
   using T = Element;
   static constexpr int kDim = kHeadDim;
+  static constexpr bool kDropout = kVariant == Variant::kDropout;
   static constexpr int kConsumers = 2;  // Each consumer has 64 keys.
   static constexpr int kKeys = kConsumers * sm90::kWarpgroupRows;
   // A step has this many rows. Its dq is then one block of sums for each consumer, and dk, dv, P
@@ -30,6 +32,11 @@ struct FusedBlock {
     KeyItem::Visit visit;
     Turn turn;
     bool masked[kConsumers];
+  };
+
+  struct StepDropout {
+    Dropout options;
+    HeadCodes codes;
   };
 
   // Item n + 2 is written once the consumers have reached item n, and by then the summers have
@@ -72,6 +79,8 @@ struct FusedBlock {
   sm90::Barrier dq_ready[kConsumers], dq_taken[kConsumers];
   // On a last turn, this says that the buffer holds the sums so far.
   sm90::Barrier sums_fetched[kConsumers];
+
+  StepDropout dropouts[kStages];  // With kDropout, these arrive with `steps`.
 };
 
 }  // namespace attnd::gpu::backward

@@ -10,6 +10,7 @@
 #include "kernels/cuda/backward/sm90/block.cuh"
 #include "kernels/cuda/backward/sums.cuh"
 #include "kernels/cuda/backward/weight.cuh"
+#include "kernels/cuda/tile/dropout.cuh"
 #include "kernels/cuda/tile/epilogue.cuh"
 #include "kernels/cuda/tile/scores.cuh"
 
@@ -79,14 +80,37 @@ class FusedConsumer {
     sm90::AwaitProducts<0>();
     sm90::Pin(ds);
     if (last) block_.v_ring.Release(item_);
-    ForEachWithTerm(ds, step().delta, [&](float& value, int half, int i, float delta) {
-      value = p.at(half, i) * (value - delta);
-    });
+    if constexpr (Block::kDropout) {
+      DifferentiateWithDropout(item, p, ds);
+    } else {
+      ForEachWithTerm(ds, step().delta, [&](float& value, int half, int i, float delta) {
+        value = p.at(half, i) * (value - delta);
+      });
+    }
     ds_.Round(ds);
     block_.ds[use_ % 2].Store(row_, ds_);
     p_.Round(p);
     FenceStores();
     block_.ds_ready.Arrive();
+  }
+
+  // Turns dP into dS, and P into the weights that multiplied V.
+  ATTND_DEVICE void DifferentiateWithDropout(const KeyItem& item, Accumulator<kRows>& p,
+                                             Accumulator<kRows>& ds) const {
+    const auto& [options, codes] = block_.dropouts[stage()];
+    const auto dropout = TileDropout<kRows>::KeysByRows(options, codes, item.keys().begin + row_,
+                                                        step().visit.tile * kRows);
+    const auto differentiate = [&](int half, int i, bool kept, float delta) {
+      const float factor = dropout.Factor(kept);
+      ds.at(half, i) = p.at(half, i) * fmaf(ds.at(half, i), factor, -delta);
+      p.at(half, i) *= factor;
+    };
+    const float* const deltas = step().delta + LaneColumn();
+    dropout.ForEachPair([&](int half, int i, bool left, bool right) {
+      const float2 delta = *reinterpret_cast<const float2*>(deltas + p.Column(i));
+      differentiate(half, i, left, delta.x);
+      differentiate(half, i + 1, right, delta.y);
+    });
   }
 
   ATTND_DEVICE bool HasCoarseRow() const {

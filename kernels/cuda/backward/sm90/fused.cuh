@@ -34,15 +34,15 @@ __global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constan
   }
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, Variant kVariant>
 Kernel MakeFused() {
-  using Block = FusedBlock<T, kDim>;
+  using Block = FusedBlock<T, kDim, kVariant>;
   static_assert(sizeof(Block) <= kMaxHopperSharedBytes);
   return {.function = reinterpret_cast<const void*>(&Fused<Block>),
           .stage = Stage::kBackward,
           .family = Family::kSm90,
           .dtype = kDTypeOf<T>,
-          .variant = Variant::kPlain,
+          .variant = kVariant,
           .head_dim = kDim,
           .value_dim = kDim,
           .tile_rows = Block::kRows,

@@ -61,10 +61,14 @@ ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
       if (left == 1) block.items.Demand();
       const int row = visit.tile * Block::kRows, stage = use % Block::kStages;
       const Turn turn = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
+      const Dropout& dropout = item.plan->segment.scoring.dropout;
+      const HeadCodes codes =
+          Block::kDropout ? dropout.CodesOf(item.sequence, visit.head) : HeadCodes{};
       sm90::Barrier& barrier = block.q_ring.AwaitEmpty(use);
       auto& step = block.steps[stage];
       step.visit = visit;
       step.turn = turn;
+      if constexpr (Block::kDropout) block.dropouts[stage] = {dropout, codes};
 #pragma unroll
       for (int c = 0; c < Block::kConsumers; ++c)
         step.masked[c] = !unmasked[c].contains(visit.tile);

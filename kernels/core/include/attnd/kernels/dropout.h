@@ -40,26 +40,30 @@ struct HeadCodes {
   DropoutCodes rows, keys;
 };
 
+ATTND_HOST_DEVICE constexpr uint64_t HeadNumber(uint64_t sequence, uint64_t head) {
+  return (sequence << 32) + head;
+}
+
 // The default drops nothing.
 struct Dropout {
-  uint64_t scrambled_seed = 0;
+  uint64_t origin = 0;  // It follows from the seed, and from where sequence 0 and head 0 stand.
   uint32_t threshold = 0;
-  float factor = 1;  // Multiplies the weights that are kept.
-  // These say where sequence 0, head 0, row 0 and key 0 stand in the caller's whole request.
-  uint32_t first_sequence = 0, first_head = 0, first_row = 0, first_key = 0;
+  float factor = 1;                       // Multiplies the weights that are kept.
+  uint32_t first_row = 0, first_key = 0;  // The positions of row 0 and of key 0.
 
   // `probability` is from 0 to 1.
-  static constexpr Dropout Of(double probability, uint64_t seed) {
-    return {.scrambled_seed = Scramble64(seed + 0x9e3779b97f4a7c15),
-            .threshold = probability < 1 ? static_cast<uint32_t>(probability * 0x1p32) : ~0u,
-            .factor = probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0};
+  static constexpr Dropout Of(double probability, uint64_t seed, int64_t first_sequence,
+                              int64_t first_head) {
+    return {
+        .origin = Scramble64(seed + 0x9e3779b97f4a7c15) + HeadNumber(first_sequence, first_head),
+        .threshold = probability < 1 ? static_cast<uint32_t>(probability * 0x1p32) : ~0u,
+        .factor = probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0};
   }
 
   ATTND_HOST_DEVICE bool active() const { return threshold != 0; }
 
-  ATTND_HOST_DEVICE HeadCodes CodesOf(int32_t sequence, int32_t head) const {
-    const uint64_t place = uint64_t{first_sequence + sequence} << 32 | (first_head + head);
-    const uint64_t starts = Scramble64(scrambled_seed ^ place);
+  ATTND_HOST_DEVICE HeadCodes CodesOf(int64_t sequence, int64_t head) const {
+    const uint64_t starts = Scramble64(origin + HeadNumber(sequence, head));
     return {{static_cast<uint32_t>(starts) + first_row},
             {static_cast<uint32_t>(starts >> 32) + first_key}};
   }
