@@ -21,7 +21,7 @@ int64_t ForSequence(const std::vector<int64_t>& values, int64_t sequence, int64_
 // Turns scores into probabilities, and returns lse.
 template <typename T>
 T Softmax(std::vector<T>& scores, T sink, T& sink_probability) {
-  sink_probability = 0;
+  sink_probability = std::isfinite(sink) ? 1 : 0;
   T largest = sink;
   for (const T score : scores) largest = std::max(largest, score);
   if (scores.empty()) return sink;

@@ -49,9 +49,9 @@ TEST(BackwardProblem, NamesTheFieldThatIsWrong) {
   EXPECT_EQ(refusal([](BackwardSpec& s) { s.dout = s.forward.q; }),
             "INVALID_ARGUMENT: dout.shape: got [2, 5, 4, 16], expected [2, 5, 4, 8]");
   EXPECT_EQ(refusal([](BackwardSpec& s) { s.dlse = s.out; }),
-            "dlse.dtype: got float16, expected float32");
+            "INVALID_ARGUMENT: dlse.dtype: got float16, expected float32");
   EXPECT_EQ(refusal([](BackwardSpec& s) { s.bias_gradient = true; }),
-            "bias: got nothing, expected one with bias_gradient");
+            "INVALID_ARGUMENT: bias: got nothing, expected one with bias_gradient");
   EXPECT_THAT(refusal([](BackwardSpec& s) { s.out.dtype = DType::kFloat32; }),
               HasSubstr("out.dtype: got float32, expected float16"));
   EXPECT_THAT(refusal([](BackwardSpec& s) {
