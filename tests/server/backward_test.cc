@@ -227,7 +227,8 @@ TEST_F(BackwardServerTest, WhatIsMalformedIsNamed) {
     call.stream->WritesDone();
     return call.Finish();
   };
-  EXPECT_THAT(stream(RequestOf(case_), v1::TENSOR_ROLE_DQ), Fails(kInvalidArgument, "or _DOUT"));
+  EXPECT_THAT(stream(RequestOf(case_), v1::TENSOR_ROLE_DQ),
+              Fails(kInvalidArgument, "_DOUT or _DLSE"));
   EXPECT_THAT(stream(RequestOf(small_), v1::TENSOR_ROLE_DOUT), Fails(kInvalidArgument, "or _MASK"));
 }
 

@@ -43,6 +43,8 @@ class Block {
   using Math = MathFor<T, Tiling>;
   static constexpr int kFragments = Tiling::kFragments;
   static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+  // The widest float32 tiles leave little shared memory.
+  static constexpr int kListedSteps = sizeof(T) * Tiling::kHeadDim <= 512 ? 384 : 320;
   // Merely asking for pages in each step costs the plain kernels up to 7%.
   using Source = TileSource<T, kThreads, /*kPages=*/kGeneral>;
 
@@ -143,7 +145,7 @@ class Block {
   WorkItem item_;
   Source k_source_, v_source_;
   uint32_t next_item_;
-  StepList<kGeneral ? 384 : 0> steps_;
+  StepList<kGeneral ? kListedSteps : 0> steps_;
   const SegmentPlan* plan_;  // Only the list of a general kernel needs it.
 };
 

@@ -23,7 +23,7 @@ void AddUnknownField(google::protobuf::Message& message) {
 }
 
 TEST(Wire, PassesEveryOptionOn) {
-  ASSERT_EQ(v1::AttentionOptions::descriptor()->field_count(), 11) << "cover the new option";
+  ASSERT_EQ(v1::AttentionOptions::descriptor()->field_count(), 15) << "cover the new option";
   Request request = Valid();
   for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
     tensor->mutable_shape()->erase(tensor->shape().begin());
@@ -41,6 +41,10 @@ TEST(Wire, PassesEveryOptionOn) {
   sent.add_sinks(11);
   for (const int end : {0, 2}) sent.add_cu_seqlens_q(end);
   for (const int end : {0, 3}) sent.add_cu_seqlens_k(end);
+  sent.set_dropout(0.5);
+  sent.set_seed(0);
+  sent.set_first_sequence(12);
+  sent.set_first_head(13);
 
   const AttentionOptions got = ParseUnaryRequest(request).value().problem->spec().options;
   EXPECT_EQ(got.scale, 0);
@@ -55,6 +59,22 @@ TEST(Wire, PassesEveryOptionOn) {
   EXPECT_THAT(got.sinks, ElementsAre(11));
   EXPECT_THAT(got.cu_seqlens_q, ElementsAre(0, 2));
   EXPECT_THAT(got.cu_seqlens_k, ElementsAre(0, 3));
+  EXPECT_EQ(got.dropout, 0.5);
+  EXPECT_EQ(got.seed, 0);
+  EXPECT_EQ(got.first_sequence, 12);
+  EXPECT_EQ(got.first_head, 13);
+}
+
+TEST(Wire, AStepTakesNoDropoutAndOnlyABiasGradientTakesItsRegion) {
+  Request step = Valid();
+  step.mutable_cache();
+  step.mutable_options()->set_dropout(0.5);
+  EXPECT_THAT(std::string(ParseUnaryRequest(step).status().message()),
+              testing::StartsWith("dropout: got 0.5"));
+  Request backward = Valid();
+  backward.mutable_backward()->mutable_dbias_region();
+  EXPECT_THAT(std::string(ParseUnaryRequest(backward).status().message()),
+              testing::StartsWith("dbias_region: got one"));
 }
 
 TEST(Wire, APriorityIsNormalUnlessSetAndMustBeKnown) {
