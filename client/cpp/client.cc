@@ -26,7 +26,7 @@ ProblemSpec ProblemOf(const Request& request) {
 absl::Status CheckForwardData(const Request& request) {
   ATTND_RETURN_IF_ERROR(CheckData("q", request.q));
   ATTND_RETURN_IF_ERROR(CheckData("k", request.k));
-  ATTND_RETURN_IF_ERROR(CheckData("v", request.v));
+  if (request.options.value_dim == 0) ATTND_RETURN_IF_ERROR(CheckData("v", request.v));
   if (request.bias) ATTND_RETURN_IF_ERROR(CheckData("bias", *request.bias));
   return request.mask ? CheckData("mask", *request.mask) : absl::OkStatus();
 }

@@ -154,7 +154,7 @@ absl::StatusOr<Result> ShardedCache::Attend(int layer, const Step& step,
     Step part = {.q = step.q};
     if (keys > held) {
       part.k = SliceTokens(*step.k, Begin(n) + held - state.length, keys - held);
-      part.v = SliceTokens(*step.v, Begin(n) + held - state.length, keys - held);
+      if (step.v) part.v = SliceTokens(*step.v, Begin(n) + held - state.length, keys - held);
     }
     if (step.q) {
       part.options = WithDefaultsFilledIn(step, window, length);
@@ -202,7 +202,7 @@ absl::StatusOr<Result> ShardedCache::Attend(int layer, const Step& step,
 
 absl::StatusOr<Stats> ShardedCache::Append(int layer, const TensorRef& k, const TensorRef& v,
                                            const CallOptions& options) {
-  ATTND_ASSIGN_OR_RETURN(Result result, Attend(layer, {.k = k, .v = v}, options));
+  ATTND_ASSIGN_OR_RETURN(Result result, Attend(layer, AppendOf(k, v), options));
   return std::move(result.stats);
 }
 

@@ -26,6 +26,15 @@ absl::StatusOr<BackwardProblem> BackwardProblem::Create(BackwardSpec spec) {
   ATTND_ASSIGN_OR_RETURN(Problem checked, Problem::Create(std::move(spec.forward)));
   BackwardProblem problem(std::move(checked));
   const Problem& forward = problem.forward_;
+  if (!IsComputed(forward.spec().q.dtype)) {
+    return absl::InvalidArgumentError(
+        "q.dtype: got float8_e4m3fn, expected float32, float16 or bfloat16 in a backward request");
+  }
+  if (forward.spec().options.value_dim != 0) {
+    return absl::InvalidArgumentError(
+        "value_dim: got one, expected none in a backward request; pass those columns of k as v, "
+        "and add dv to them in dk");
+  }
   ATTND_RETURN_IF_ERROR(CheckLike("dout", spec.dout, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("out", spec.out, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("lse", spec.lse, forward.lse_spec()));

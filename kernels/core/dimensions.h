@@ -41,7 +41,7 @@ inline Dimensions DimensionsOf(const ProblemSpec& spec) {
           .heads = spec.q.shape.rbegin()[1],
           .kv_heads = spec.k.shape.rbegin()[1],
           .head_dim = spec.q.shape.back(),
-          .value_dim = spec.v.shape.back()};
+          .value_dim = options.value_dim != 0 ? options.value_dim : spec.v.shape.back()};
 }
 
 }  // namespace attnd

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "attnd/kernels/fp8.h"
+
 namespace attnd {
 namespace {
 
@@ -82,6 +84,8 @@ void ToFloat(DType dtype, const void* from, std::span<float> to) {
       return Read<uint16_t>(from, to, [](uint16_t x) { return BFloat16ToFloat(x); });
     case DType::kBool:
       return Read<uint8_t>(from, to, [](uint8_t x) { return x != 0 ? 1.0f : 0.0f; });
+    case DType::kFloat8E4M3:
+      return Read<uint8_t>(from, to, [](uint8_t x) { return Fp8ToFloat(x); });
   }
 }
 
@@ -95,6 +99,8 @@ void FromFloat(DType dtype, std::span<const float> from, void* to) {
       return Write(from, to, [](float x) { return FloatToBFloat16(x); });
     case DType::kBool:
       return Write(from, to, [](float x) { return static_cast<uint8_t>(x != 0); });
+    case DType::kFloat8E4M3:
+      return Write(from, to, [](float x) { return FloatToFp8(x); });
   }
 }
 

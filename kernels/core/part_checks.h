@@ -10,6 +10,7 @@
 
 namespace attnd {
 
+// The backward pass reads neither pages nor FP8.
 absl::Status CheckHasNoPages(const BackwardSegment& segment);
 
 // The part is not empty.

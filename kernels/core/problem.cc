@@ -22,10 +22,13 @@ absl::Status Invalid(std::string_view field, const absl::AlphaNum& got,
 
 absl::Status CheckTensors(const ProblemSpec& spec, bool ragged) {
   const auto& [q, k, v, bias, mask, options] = spec;
-  if (q.dtype == DType::kBool) return Invalid("q.dtype", "bool", "float32, float16 or bfloat16");
+  if (q.dtype == DType::kBool)
+    return Invalid("q.dtype", "bool", "float32, float16, bfloat16 or float8_e4m3fn");
   if (k.dtype != q.dtype)
     return Invalid("k.dtype", Name(k.dtype), absl::StrCat("q's ", Name(q.dtype)));
-  if (v.dtype != q.dtype)
+  const bool has_v = options.value_dim == 0;
+  if (!has_v && !v.shape.empty()) return Invalid("v", "a tensor", "none with value_dim");
+  if (has_v && v.dtype != q.dtype)
     return Invalid("v.dtype", Name(v.dtype), absl::StrCat("q's ", Name(q.dtype)));
 
   const auto check_rank = [&](const char* field, const TensorSpec& tensor, const char* axes) {
@@ -36,13 +39,14 @@ absl::Status CheckTensors(const ProblemSpec& spec, bool ragged) {
   };
   ATTND_RETURN_IF_ERROR(check_rank("q.shape", q, "q_len, heads, d"));
   ATTND_RETURN_IF_ERROR(check_rank("k.shape", k, "kv_len, kv_heads, d"));
-  ATTND_RETURN_IF_ERROR(check_rank("v.shape", v, "kv_len, kv_heads, dv"));
+  if (has_v) ATTND_RETURN_IF_ERROR(check_rank("v.shape", v, "kv_len, kv_heads, dv"));
 
   if (k.shape.back() != q.shape.back() || (!ragged && k.shape[0] != q.shape[0])) {
     return Invalid(
         "k.shape", ShapeText(k.shape),
         absl::StrCat(ragged ? "the" : "the batch and", " head dim of q ", ShapeText(q.shape)));
   }
+  if (!has_v) return CheckRange("value_dim", options.value_dim, 1, k.shape.back());
   if (!std::equal(k.shape.begin(), k.shape.end() - 1, v.shape.begin())) {
     return Invalid("v.shape", ShapeText(v.shape),
                    absl::StrCat("all but the last axis of k ", ShapeText(k.shape)));
@@ -143,6 +147,42 @@ absl::Status CheckDropout(const AttentionOptions& options) {
   return CheckRange("first_head", options.first_head, 0, kMaxHeads);
 }
 
+// Checks the scales of q, k and v, and returns them as Problem::scales() does.
+absl::StatusOr<std::vector<float>> ExpandScales(const ProblemSpec& spec, const Dimensions& dims) {
+  const AttentionOptions& options = spec.options;
+  const bool fp8 = spec.q.dtype == DType::kFloat8E4M3;
+  if (options.value_dim != 0 && !options.v_scale.empty())
+    return Invalid("v_scale", "some", "none with value_dim, since k_scale applies");
+  const std::pair<const char*, std::span<const float>> lists[] = {
+      {"q_scale", options.q_scale},
+      {"k_scale", options.k_scale},
+      {"v_scale", options.value_dim != 0 ? options.k_scale : options.v_scale}};
+  size_t each = dims.kv_heads;
+  for (const auto& [name, list] : lists) {
+    if (list.empty()) continue;
+    if (!fp8) return Invalid(name, "some", "none unless q, k and v are float8_e4m3fn");
+    if (const int64_t size = std::ssize(list);
+        size != 1 && size != dims.kv_heads && size != dims.batch * dims.kv_heads) {
+      return Invalid(name, absl::StrCat(size, " values"),
+                     absl::StrCat("one, one for each of the ", dims.kv_heads,
+                                  " KV heads, or [batch, kv_heads]"));
+    }
+    for (const float scale : list) {
+      if (!std::isfinite(scale)) return Invalid(name, scale, "finite values");
+    }
+    each = std::max(each, list.size());
+  }
+  std::vector<float> all;
+  if (!fp8) return all;
+  for (size_t first = 0; first < each; first += dims.kv_heads) {
+    for (const auto& [name, list] : lists) {
+      for (size_t i = first; i < first + dims.kv_heads; ++i)
+        all.push_back(list.empty() ? 1 : list[i % list.size()]);
+    }
+  }
+  return all;
+}
+
 // Checks bias or mask, and returns its size.
 absl::StatusOr<int64_t> ScoreTensorBytes(const char* name, const std::optional<TensorSpec>& tensor,
                                          bool boolean, const Dimensions& dims) {
@@ -153,6 +193,8 @@ absl::StatusOr<int64_t> ScoreTensorBytes(const char* name, const std::optional<T
                              "bool; pass an additive mask as bias"
                            : "a floating-point dtype; pass a boolean tensor as mask");
   }
+  if (tensor->dtype == DType::kFloat8E4M3)
+    return Invalid("bias.dtype", Name(tensor->dtype), "float32, float16 or bfloat16");
   const std::array<int64_t, 4> full = dims.scores();
   const auto broadcasts = [](int64_t axis, int64_t whole) { return axis == whole || axis == 1; };
   if (tensor->shape.size() > full.size() ||
@@ -205,7 +247,9 @@ absl::StatusOr<Problem> Problem::Create(ProblemSpec unchecked) {
   ATTND_RETURN_IF_ERROR(CheckTensors(spec, /*ragged=*/entries > 0));
   ATTND_ASSIGN_OR_RETURN(bytes.q, ByteSize(spec.q, "q"));
   ATTND_ASSIGN_OR_RETURN(bytes.k, ByteSize(spec.k, "k"));
-  ATTND_ASSIGN_OR_RETURN(bytes.v, ByteSize(spec.v, "v"));
+  if (options.value_dim == 0) {
+    ATTND_ASSIGN_OR_RETURN(bytes.v, ByteSize(spec.v, "v"));
+  }
   if (entries > 0) {
     ATTND_RETURN_IF_ERROR(
         CheckCuSeqlens("cu_seqlens_q", options.cu_seqlens_q, entries, spec.q.shape[0]));
@@ -222,8 +266,11 @@ absl::StatusOr<Problem> Problem::Create(ProblemSpec unchecked) {
   ATTND_ASSIGN_OR_RETURN(bytes.mask, ScoreTensorBytes("mask", spec.mask, /*boolean=*/true, dims));
   bytes.alibi_slopes = std::ssize(options.alibi_slopes) * SizeOf(DType::kFloat32);
   bytes.sinks = std::ssize(options.sinks) * SizeOf(DType::kFloat32);
+  ATTND_ASSIGN_OR_RETURN(problem.scales_, ExpandScales(spec, dims));
+  bytes.scales = std::ssize(problem.scales_) * SizeOf(DType::kFloat32);
 
   problem.out_ = spec.q;
+  if (spec.q.dtype == DType::kFloat8E4M3) problem.out_.dtype = DType::kBFloat16;
   problem.out_.shape.back() = dims.value_dim;
   problem.lse_ = {DType::kFloat32, {spec.q.shape.begin(), spec.q.shape.end() - 1}};
   ATTND_ASSIGN_OR_RETURN(bytes.out, ByteSize(problem.out_, "out"));

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <type_traits>
+#include <utility>
 
 #include "attnd/kernels/backward_problem.h"
 #include "attnd/kernels/problem.h"
@@ -107,15 +108,31 @@ Scoring MakeScoring(const ProblemSpec& spec, const Dimensions& dims, const Buffe
           .dropout = MakeDropout(options, run)};
 }
 
-Segment MakeSegment(const ProblemSpec& spec, const Dimensions& dims, const Buffers& buffers,
+// Returns the run's Segment::fp8 and Segment::scales.
+std::pair<Fp8Inputs, const float*> Fp8Of(const Problem& problem, const Dimensions& dims,
+                                         const Buffers& buffers, const Run& run) {
+  using enum Fp8Inputs;
+  if (buffers.page_scales != nullptr) {
+    return {problem.spec().options.value_dim == 0 ? kPages : kPagesOfK, buffers.page_scales};
+  }
+  if (problem.scales().empty()) return {kNone, nullptr};
+  const int64_t row = 3 * dims.kv_heads;
+  if (std::ssize(problem.scales()) == row) return {kAll, buffers.scales};
+  return {kAllBySequence, buffers.scales + run.first_sequence * row};
+}
+
+Segment MakeSegment(const Problem& problem, const Dimensions& dims, const Buffers& buffers,
                     const Run& run) {
-  const DType dtype = spec.q.dtype;
+  const ProblemSpec& spec = problem.spec();
+  const DType dtype = problem.out_spec().dtype;
+  const auto [fp8, scales] = Fp8Of(problem, dims, buffers, run);
+  const DType kv_dtype = fp8 != Fp8Inputs::kNone ? DType::kFloat8E4M3 : dtype;
   const auto narrow = [](int64_t checked) { return static_cast<int32_t>(checked); };
   const auto keys = [&](const void* data, int64_t dim) {
-    InputView view = DenseView(data, dtype, run.first_key, run.kv_len, dims.kv_heads, dim);
+    InputView view = DenseView(data, kv_dtype, run.first_key, run.kv_len, dims.kv_heads, dim);
     if (buffers.page_table.pages == nullptr) return view;
     view.data = data;
-    view.batch_stride = buffers.page_stride_bytes / SizeOf(dtype);
+    view.batch_stride = buffers.page_stride_bytes / SizeOf(kv_dtype);
     return view;
   };
   PageTable page_table = buffers.page_table;
@@ -124,6 +141,7 @@ Segment MakeSegment(const ProblemSpec& spec, const Dimensions& dims, const Buffe
     page_table.host_pages += run.first_sequence * page_table.batch_stride;
   return {
       .dtype = dtype,
+      .fp8 = fp8,
       .batch = narrow(run.sequences),
       .q_len = narrow(run.q_len),
       .kv_len = narrow(run.kv_len),
@@ -131,10 +149,13 @@ Segment MakeSegment(const ProblemSpec& spec, const Dimensions& dims, const Buffe
       .kv_heads = narrow(dims.kv_heads),
       .head_dim = narrow(dims.head_dim),
       .value_dim = narrow(dims.value_dim),
-      .q = DenseView(buffers.q, dtype, run.first_query, run.q_len, dims.heads, dims.head_dim),
+      .q =
+          DenseView(buffers.q, spec.q.dtype, run.first_query, run.q_len, dims.heads, dims.head_dim),
       .k = keys(buffers.k, dims.head_dim),
-      .v = keys(buffers.v, dims.value_dim),
+      .v = spec.options.value_dim != 0 ? keys(buffers.k, dims.head_dim)
+                                       : keys(buffers.v, dims.value_dim),
       .page_table = page_table,
+      .scales = scales,
       .out = DenseView(buffers.out, dtype, run.first_query, run.q_len, dims.heads, dims.value_dim),
       .lse =
           DenseView<void>(buffers.lse, DType::kFloat32, run.first_query, run.q_len, dims.heads, 1),
@@ -143,9 +164,10 @@ Segment MakeSegment(const ProblemSpec& spec, const Dimensions& dims, const Buffe
       .rows = {0, narrow(run.q_len)}};
 }
 
-BackwardSegment MakeBackwardSegment(const ProblemSpec& spec, const Dimensions& dims,
+BackwardSegment MakeBackwardSegment(const Problem& problem, const Dimensions& dims,
                                     const BackwardBuffers& buffers, const Run& run) {
-  const Segment forward = MakeSegment(spec, dims, buffers.forward, run);
+  const ProblemSpec& spec = problem.spec();
+  const Segment forward = MakeSegment(problem, dims, buffers.forward, run);
   const auto queries = [&](auto* data, int64_t dim) {
     return DenseView(data, forward.dtype, run.first_query, run.q_len, dims.heads, dim);
   };
@@ -184,7 +206,7 @@ std::vector<Segment> Problem::Segments(const Buffers& buffers) const {
   const Dimensions dims = DimensionsOf(spec_);
   std::vector<Segment> segments;
   ForEachRun(spec_.options, dims, [&](const Run& run) {
-    if (run.q_len > 0) segments.push_back(MakeSegment(spec_, dims, buffers, run));
+    if (run.q_len > 0) segments.push_back(MakeSegment(*this, dims, buffers, run));
   });
   return segments;
 }
@@ -203,7 +225,7 @@ std::vector<BackwardSegment> BackwardProblem::Segments(const BackwardBuffers& bu
   const Dimensions dims = DimensionsOf(spec);
   std::vector<BackwardSegment> segments;
   const auto add = [&](const Run& run) {
-    segments.push_back(MakeBackwardSegment(spec, dims, buffers, run));
+    segments.push_back(MakeBackwardSegment(forward_, dims, buffers, run));
     BackwardSegment& segment = segments.back();
     segment.deterministic = deterministic_;
     if (bytes_.dlse > 0) {
@@ -240,7 +262,8 @@ Buffers PlaceholderBuffers() {
           .alibi_slopes = p,
           .sinks = p,
           .out = p,
-          .lse = p};
+          .lse = p,
+          .scales = p};
 }
 
 BackwardBuffers PlaceholderBackwardBuffers() {

@@ -11,8 +11,8 @@ absl::Status CheckSegment(const Segment& segment) {
   const auto invalid = [](const auto&... pieces) {
     return absl::InvalidArgumentError(absl::StrCat(pieces...));
   };
-  if (segment.dtype == DType::kBool) {
-    return invalid("dtype: got bool, expected float32, float16 or bfloat16");
+  if (!IsComputed(segment.dtype)) {
+    return invalid("dtype: got ", Name(segment.dtype), ", expected float32, float16 or bfloat16");
   }
   for (const int dim : {segment.head_dim, segment.value_dim}) {
     if (dim < 1 || dim > kMaxHeadDim) {

@@ -12,6 +12,7 @@
 #include <span>
 
 #include "attnd/kernels/dtype.h"
+#include "attnd/kernels/fp8.h"
 #include "hwy/highway.h"
 #include "kernels/cpu/vector-inl.h"
 
@@ -56,6 +57,25 @@ HWY_INLINE void ReadRow(DType dtype, const void* data, int64_t first, int size, 
     }
   }
   if (i < size) ToFloat(dtype, ElementAt(data, dtype, first + i), std::span(to + i, size - i));
+}
+
+// to[i] = scale * (the value of the FP8 code codes[i]), for i in [0, size).
+HWY_INLINE void WidenRow(const std::byte* codes, float scale, int size, float* to) {
+  const auto* const from = reinterpret_cast<const uint8_t*>(codes);
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
+    const auto code = hn::PromoteTo(Ints(), hn::LoadU(hn::Rebind<uint8_t, Floats>(), from + i));
+    const auto magnitude = hn::And(code, hn::Set(Ints(), 0x7f));
+    const Vector subnormal = hn::Mul(hn::ConvertTo(Floats(), magnitude), Splat(0x1p-9f));
+    auto bits = hn::Add(hn::ShiftLeft<20>(magnitude), hn::Set(Ints(), (127 - 7) << 23));
+    bits =
+        hn::IfThenElse(hn::Lt(magnitude, hn::Set(Ints(), 8)), hn::BitCast(Ints(), subnormal), bits);
+    bits = hn::IfThenElse(hn::Eq(magnitude, hn::Set(Ints(), kFp8NaN)), hn::Set(Ints(), 0x7fc00000),
+                          bits);
+    bits = hn::Or(bits, hn::ShiftLeft<24>(hn::Xor(code, magnitude)));
+    Write(hn::Mul(hn::BitCast(Floats(), bits), Splat(scale)), to + i);
+  }
+  for (; i < size; ++i) to[i] = Fp8ToFloat(from[i]) * scale;
 }
 
 // data[first + i] = from[i] / divisor, for i in [0, size), rounded to nearest even.

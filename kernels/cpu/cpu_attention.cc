@@ -148,6 +148,16 @@ class Engine final : public CpuAttention {
     return absl::OkStatus();
   }
 
+  void Quantize(std::span<const Quantization> quantizations) override {
+    constexpr int64_t kElementsPerThread = 1 << 15;  // Fewer are not worth waking one.
+    int64_t elements = 0;
+    for (const Quantization& each : quantizations) elements += int64_t{each.rows} * each.dim;
+    const auto threads = std::clamp<int64_t>(elements / kElementsPerThread, 1, threads_);
+    const absl::MutexLock lock(&mutex_);
+    pool_.ForEach(std::ssize(quantizations), static_cast<int>(threads),
+                  [&](int64_t index, int /*thread*/) { QuantizeOnHost(quantizations[index]); });
+  }
+
  private:
   // Taken on first use, so that the forward pass alone does not pay for it.
   absl::StatusOr<float*> BackwardMemory() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

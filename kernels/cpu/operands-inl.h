@@ -36,6 +36,8 @@ class Operands {
   // Reads the rows of K and of V at `keys`. Those up to `prefetch_end` are wanted next.
   void ReadKeys(Range keys, int prefetch_end, float* k, int k_stride, float* v,
                 int v_stride) const {
+    if (segment_.fp8 != Fp8Inputs::kNone)
+      return WidenKeys(keys, prefetch_end, k, k_stride, v, v_stride);
     for (int key = keys.begin; key < keys.end;) {
       const int rows = Adjacent({key, keys.end});
       const int rows_left = Adjacent({key, prefetch_end});
@@ -45,14 +47,13 @@ class Operands {
     }
   }
 
-  RowCursor K(int key) const { return KeyRow(segment_.k, key, segment_.head_dim); }
-  RowCursor V(int key) const { return KeyRow(segment_.v, key, segment_.value_dim); }
+  // These return a key's row in the segment's dtype. A row of FP8 is widened into a buffer, which
+  // the next call overwrites.
+  RowCursor K(int key) const { return InDType(StoredK(key), segment_.k_scales(), key); }
+  RowCursor V(int key) const { return InDType(StoredV(key), segment_.v_scales(), key); }
 
   // A row of `size` zeros, which every later row repeats.
-  RowCursor Zeros(int size) const {
-    alignas(float) static constexpr std::byte kZeros[kMaxHeadDim * sizeof(float)] = {};
-    return {kZeros, 0, size * SizeOf(segment_.dtype)};
-  }
+  RowCursor Zeros(int size) const { return {kZeros, 0, size * SizeOf(segment_.dtype)}; }
 
   // Returns a prefetcher that takes about `steps` steps to fetch K and V at `keys`. The keys must
   // lie in one tile.
@@ -61,7 +62,7 @@ class Operands {
     static_assert(kTileKeys == kPageTokens * 3 / 2, "a tile touches at most two pages");
     const auto run = [&](Range part) -> Prefetcher::Run {
       if (part.empty()) return {};
-      return {{K(part.begin), V(part.begin)}, part.size()};
+      return {{StoredK(part.begin), StoredV(part.begin)}, part.size()};
     };
     const int page_end = keys.begin + Adjacent(keys);
     return {run({keys.begin, page_end}), run({page_end, keys.end}), steps};
@@ -93,7 +94,16 @@ class Operands {
 
   void ReadQueries(const Panel& panel, int lanes, float* to, int stride) const {
     const int size = segment_.head_dim;
-    ReadSlots(segment_.q, size, panel, lanes, to, stride);
+    if (segment_.q_dtype() == segment_.dtype) {
+      ReadSlots(segment_.q, size, panel, lanes, to, stride);
+    } else {
+      for (int lane = 0; lane < lanes; ++lane) {
+        const int64_t offset =
+            segment_.q.Offset(task_.sequence, panel.rows[lane], panel.heads[lane]);
+        const RowCursor codes = {ElementAt(segment_.q.data, segment_.q_dtype(), offset), 0, size};
+        ReadRows(InDType(codes, segment_.q_scales(), 0), 1, 1, to + lane * stride, stride);
+      }
+    }
     const Vector scale = Splat(q_scale_);
     for (int lane = 0; lane < lanes; ++lane, to += stride) {
       for (int c = 0; c < size; c += kLanes) Write(hn::Mul(Read(to + c), scale), to + c);
@@ -107,6 +117,8 @@ class Operands {
   }
 
  private:
+  alignas(float) static constexpr std::byte kZeros[kMaxHeadDim * sizeof(float)] = {};
+
   // Returns the part of the scale that is applied to q. It is a power of two, so multiplying by it
   // is exact. It is at most 1, and the rest of the scale is 1 or more. So q.k cannot overflow where
   // the score does not.
@@ -120,11 +132,49 @@ class Operands {
     return Min(keys.size(), kPageTokens - keys.begin % kPageTokens);
   }
 
+  RowCursor StoredK(int key) const { return KeyRow(segment_.k, key, segment_.head_dim); }
+  RowCursor StoredV(int key) const { return KeyRow(segment_.v, key, segment_.value_dim); }
+
   RowCursor KeyRow(const InputView& view, int key, int size) const {
-    const int bytes = SizeOf(segment_.dtype);
+    const DType dtype = segment_.kv_dtype();
+    const int bytes = SizeOf(dtype);
     const int64_t offset = segment_.page_table.Offset(view, task_.sequence, key, task_.kv_head);
-    if (offset < 0) return Zeros(size);
-    return {ElementAt(view.data, segment_.dtype, offset), view.token_stride * bytes, size * bytes};
+    if (offset < 0) return {kZeros, 0, size * bytes};
+    return {ElementAt(view.data, dtype, offset), view.token_stride * bytes, size * bytes};
+  }
+
+  float ScaleAt(const InputView& scales, int key) const {
+    const int64_t offset = segment_.page_table.Offset(scales, task_.sequence, key, task_.kv_head);
+    return offset < 0 ? 0 : static_cast<const float*>(scales.data)[offset];
+  }
+
+  RowCursor InDType(const RowCursor& stored, const InputView& scales, int key) const {
+    if (scales.data == nullptr) return stored;
+    const int size = stored.row_bytes;
+    float values[kMaxHeadDim];
+    WidenRow(stored.row, ScaleAt(scales, key), size, values);
+    WriteRow(values, 1, size, segment_.dtype, widened_, 0);
+    return {reinterpret_cast<const std::byte*>(widened_), 0, size * SizeOf(segment_.dtype)};
+  }
+
+  // Does for FP8 what ReadKeys() does.
+  void WidenKeys(Range keys, int prefetch_end, float* k, int k_stride, float* v,
+                 int v_stride) const {
+    const auto read = [&](const RowCursor& codes, const InputView& scales, int key, float* to)
+                          HWY_ATTR {
+                            if (Adjacent({key, prefetch_end}) > kRowsAhead)
+                              codes.Prefetch(kRowsAhead);
+                            // The products in pages are exact in the dtype, and need no rounding.
+                            if (segment_.page_table.pages == nullptr)
+                              return ReadRows(InDType(codes, scales, key), 1, 1, to, 0);
+                            const int size = codes.row_bytes;
+                            if (size % kLanes != 0) Write(Splat(0), to + size / kLanes * kLanes);
+                            WidenRow(codes.row, ScaleAt(scales, key), size, to);
+                          };
+    for (int key = keys.begin; key < keys.end; ++key, k += k_stride, v += v_stride) {
+      read(StoredK(key), segment_.k_scales(), key, k);
+      read(StoredV(key), segment_.v_scales(), key, v);
+    }
   }
 
   // Reads `rows` rows. It prefetches only among the `rows_left` rows that start at `from`.
@@ -148,6 +198,7 @@ class Operands {
   const Task& task_;
   const Segment& segment_;
   const float q_scale_;
+  mutable float widened_[kMaxHeadDim];  // Holds one row in the segment's dtype.
 };
 
 }  // namespace attnd::cpu::HWY_NAMESPACE

@@ -2,7 +2,7 @@ set(hopper_sources
   sm90/bfloat16.cu sm90/float16.cu
   backward/sm90/bfloat16.cu backward/sm90/float16.cu)
 set(portable_sources
-  byte_copy.cu row_copy.cu
+  byte_copy.cu quantize.cu row_copy.cu
   sm80/bfloat16.cu sm80/float16.cu sm80/float32.cu
   backward/bias.cu backward/rows.cu
   backward/sm80/bfloat16.cu backward/sm80/float16.cu backward/sm80/float32.cu)

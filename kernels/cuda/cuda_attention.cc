@@ -14,6 +14,7 @@
 #include "kernels/cuda/launcher.h"
 #include "kernels/cuda/plan/layout.h"
 #include "kernels/cuda/plan/schedule.h"
+#include "kernels/cuda/quantize.h"
 #include "kernels/cuda/repack.h"
 
 namespace attnd {
@@ -30,6 +31,18 @@ absl::Status CheckItems(int64_t items) {
   return absl::InvalidArgumentError(absl::StrCat(
       "q.shape: got ", items, " blocks of rows over all sequences and heads, expected at most ",
       kMaxLaunchItems, " on a GPU"));
+}
+
+// Adds the segment in slices of as many columns of v and out as the kernel holds. Each slice writes
+// the same lse.
+void AddInSlices(Segment segment, const Kernel& kernel, std::vector<Segment>& to) {
+  const int64_t slice_bytes = int64_t{kernel.value_dim} * SizeOf(segment.dtype);
+  for (; segment.value_dim > kernel.value_dim; segment.value_dim -= kernel.value_dim) {
+    to.emplace_back(segment).value_dim = kernel.value_dim;
+    segment.v.data = static_cast<const std::byte*>(segment.v.data) + slice_bytes;
+    segment.out.data = static_cast<std::byte*>(segment.out.data) + slice_bytes;
+  }
+  to.push_back(segment);
 }
 
 // A Queue holds the work of one call, in the order in which it runs. Nothing goes to the stream
@@ -65,8 +78,8 @@ class CudaAttentionImpl final : public CudaAttention {
       ATTND_RETURN_IF_ERROR(CheckPart(segment, kernel->tile_rows));
       if (segment.scratch == nullptr && RepackBytes(segment) > 0)
         return NoScratch(RepackBytes(segment));
-      queue.launches[{Stage::kForward, kernel}].push_back(
-          Repack(segment, kernel->tile_keys, queue.before, queue.after));
+      AddInSlices(Repack(segment, kernel->tile_keys, queue.before, queue.after), *kernel,
+                  queue.launches[{Stage::kForward, kernel}]);
     }
     return Start(std::move(queue));
   }
@@ -113,10 +126,19 @@ class CudaAttentionImpl final : public CudaAttention {
     return absl::OkStatus();
   }
 
+  absl::Status Quantize(std::span<const Quantization> quantizations) override {
+    ATTND_RETURN_IF_ERROR(UseDevice(options_.device));
+    return CudaStatus(LaunchQuantizations(quantizations, options_.stream), "quantizing");
+  }
+
  private:
   absl::StatusOr<const Kernel*> Choose(const Segment& segment) const {
     ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment));
     ATTND_RETURN_IF_ERROR(CheckItems(CountItems(segment, *kernel)));
+    if (kernel->fp8 && !HasAlignedPages(segment)) {
+      return absl::InvalidArgumentError(
+          "k and v: got pages of FP8 that are not aligned, expected rows on 16-byte boundaries");
+    }
     return kernel;
   }
 

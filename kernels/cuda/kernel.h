@@ -29,6 +29,9 @@ enum class Stage : uint8_t { kForward, kPrepare, kBackward, kFinish };
 inline constexpr int kMaxPortableSharedBytes = 99 * 1024;
 inline constexpr int kMaxHopperSharedBytes = 227 * 1024;
 
+// The largest head dim of the Hopper kernels and of those for FP8.
+inline constexpr int kMaxTunedHeadDim = 256;
+
 struct Kernel {
   const void* function;  // __global__ void(LaunchPlan), or void(backward::Launch)
   Stage stage = Stage::kForward;
@@ -41,7 +44,8 @@ struct Kernel {
   int tile_keys;
   int threads;
   int shared_bytes;
-  int resident_blocks = 1;           // This many blocks fit one multiprocessor.
+  int resident_blocks = 1;  // This many blocks fit one multiprocessor.
+  bool fp8 = false;         // The kernel reads K and V from pages of FP8, and nothing else.
   std::string name = DefaultName();  // An example is "sm90_bfloat16_d128".
 
   std::string DefaultName() const;
@@ -50,6 +54,10 @@ struct Kernel {
   bool small() const {
     return family == Family::kSm90 && stage == Stage::kForward && tile_rows == 64;
   }
+
+  // Returns whether the kernel serves the head dims that no other does. It takes the columns of v
+  // and out value_dim at a time, and computes the scores again for each such slice.
+  bool wide() const { return head_dim > kMaxTunedHeadDim; }
 
   // Returns whether the blocks stay on their multiprocessors, claim item after item, and load them
   // by TMA.

@@ -50,10 +50,10 @@ std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
   constexpr const char* kVariants[] = {"", "_dropout", "_general"};
-  return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)],
-                      Name(dtype), "_d", head_dim,
-                      value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
-                      kVariants[static_cast<int>(variant)], small() ? "_small" : "");
+  return absl::StrCat(
+      kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)], Name(dtype), "_d",
+      head_dim, value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
+      kVariants[static_cast<int>(variant)], fp8 ? "_fp8" : "", small() ? "_small" : "");
 }
 
 std::vector<const Kernel*> KernelsFor(Family newest) {
@@ -65,28 +65,38 @@ std::vector<const Kernel*> KernelsFor(Family newest) {
   std::vector<const Kernel*> kernels;
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {
-      // Hopper's own tensor core instructions have no float32.
-      const bool everywhere = kernel.dtype == DType::kFloat32 || kernel.stage == Stage::kPrepare ||
-                              kernel.stage == Stage::kFinish;
+      // Hopper's own tensor core instructions have no float32. Nor has it kernels for FP8 or wide
+      // heads.
+      const bool everywhere = kernel.dtype == DType::kFloat32 || kernel.fp8 || kernel.wide() ||
+                              kernel.stage == Stage::kPrepare || kernel.stage == Stage::kFinish;
       if (kernel.family == newest || everywhere) kernels.push_back(&kernel);
     }
   }
   return kernels;
 }
 
+bool ReadsFp8InPlace(const Segment& segment) {
+  return segment.q_dtype() != segment.kv_dtype() && segment.page_table.pages != nullptr &&
+         segment.dtype != DType::kFloat32 && (segment.head_dim | segment.value_dim) % 16 == 0 &&
+         Max(segment.head_dim, segment.value_dim) <= kMaxTunedHeadDim;
+}
+
 absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& kernels,
                                            const Segment& segment, Stage stage) {
   for (const Kernel* kernel : kernels) {
     if (kernel->stage != stage || !SuitsLengths(*kernel, segment)) continue;
+    if (kernel->fp8 != ReadsFp8InPlace(segment)) continue;
     if (kernel->dtype == segment.dtype && kernel->head_dim >= segment.head_dim &&
-        kernel->value_dim >= segment.value_dim && SuitsOptions(*kernel, segment)) {
+        (kernel->wide() ? kernel->head_dim : kernel->value_dim) >= segment.value_dim &&
+        SuitsOptions(*kernel, segment)) {
       return kernel;
     }
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("head dim (", segment.head_dim >= segment.value_dim ? "q" : "v", ".shape): got ",
-                   Max(segment.head_dim, segment.value_dim), ", expected at most ",
-                   CudaAttention::kMaxHeadDim, " on a GPU"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "head dim (", segment.head_dim >= segment.value_dim ? "q" : "v", ".shape): got ",
+      Max(segment.head_dim, segment.value_dim), ", expected at most ",
+      stage == Stage::kForward ? CudaAttention::kMaxHeadDim : CudaAttention::kMaxBackwardHeadDim,
+      " on a GPU", stage == Stage::kForward ? "" : " in the backward pass"));
 }
 
 }  // namespace attnd::gpu

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "kernels/cuda/kernel_choice.h"
+
 namespace attnd::gpu {
 namespace {
 
@@ -40,27 +42,34 @@ class Places {
 
   template <typename Void>
   bool Addressable(const TensorView<Void>& view, int64_t batch, Shape shape) const {
-    const int size = SizeOf(segment_.dtype);
+    return Addressable(view, batch, shape, segment_.dtype);
+  }
+
+  template <typename Void>
+  static bool Addressable(const TensorView<Void>& view, int64_t batch, Shape shape, DType dtype) {
+    const int size = SizeOf(dtype);
     const auto fits = [&](int64_t stride, int64_t length) {
       return length == 1 || (stride * size % kChunkBytes == 0 && stride * size < kMaxStrideBytes);
     };
     return shape.tokens == 0 ||
            (reinterpret_cast<uintptr_t>(view.data) % kChunkBytes == 0 &&
-            PaddedDim(shape.dim, segment_.dtype) == shape.dim && fits(view.batch_stride, batch) &&
+            PaddedDim(shape.dim, dtype) == shape.dim && fits(view.batch_stride, batch) &&
             fits(view.token_stride, shape.tokens) && fits(view.head_stride, shape.heads));
   }
 
-  // Points `view` to a place of its own, to which those of its tokens are first copied.
+  // Points `view` to a place of its own, to which those of its tokens are first copied. With
+  // `scales`, they are FP8, and are widened.
   template <typename Void>
   void Pack(TensorView<Void>& view, Shape shape, std::initializer_list<Range> token_ranges,
-            const PageTable& pages = {}) {
+            const PageTable& pages = {}, const InputView& scales = {}) {
     const InputView from = AsInput(view);
     const OutputView to = Take(shape);
     view = {to.data, to.batch_stride, to.token_stride, to.head_stride};
     for (const Range tokens : token_ranges) {
       if (tokens.empty()) continue;
       before.push_back({from, pages, to, segment_.dtype, segment_.sequences, tokens, shape.heads,
-                        shape.dim, PaddedDim(shape.dim, segment_.dtype)});
+                        shape.dim, PaddedDim(shape.dim, segment_.dtype), scales,
+                        shape.heads / segment_.kv_heads});
     }
   }
 
@@ -122,20 +131,21 @@ Segment Place(const Segment& segment, int tile_keys, Places& places) {
   };
   const std::initializer_list<Range> visited = {keys(0, tiles.sink_tiles),
                                                 keys(tiles.window.begin, tiles.window.end)};
-  places.PackIfNeeded(packed.q, places.q, {segment.rows});
-  const auto pages_stay = [&](const InputView& view, int32_t dim) {
-    return places.Addressable(view, segment.page_table.pool_pages,
-                              {kPageTokens, segment.kv_heads, dim});
-  };
-  if (segment.page_table.pages == nullptr || segment.kv_len == 0) {
+  if (segment.q_dtype() != segment.dtype) {
+    places.Pack(packed.q, places.q, {segment.rows}, {}, segment.q_scales());
+  } else {
+    places.PackIfNeeded(packed.q, places.q, {segment.rows});
+  }
+  const bool widens = segment.fp8 != Fp8Inputs::kNone && !ReadsFp8InPlace(segment);
+  if (!widens && (segment.page_table.pages == nullptr || segment.kv_len == 0)) {
     places.PackIfNeeded(packed.k, places.k, visited);
     places.PackIfNeeded(packed.v, places.v, visited);
-  } else if (!pages_stay(segment.k, segment.head_dim) ||
-             !pages_stay(segment.v, segment.value_dim)) {
+  } else if (widens || !HasAlignedPages(segment)) {
     // K and V share the table, so neither leaves its pages without the other.
-    places.Pack(packed.k, places.k, visited, segment.page_table);
-    places.Pack(packed.v, places.v, visited, segment.page_table);
+    places.Pack(packed.k, places.k, visited, segment.page_table, segment.k_scales());
+    places.Pack(packed.v, places.v, visited, segment.page_table, segment.v_scales());
     packed.page_table = {};
+    packed.fp8 = Fp8Inputs::kNone;
   }
   places.UnpackIfNeeded(packed.out, places.out, segment.rows);
   return packed;
@@ -158,6 +168,14 @@ BackwardSegment Place(BackwardSegment segment, Places& places) {
 }
 
 }  // namespace
+
+bool HasAlignedPages(const Segment& segment) {
+  const auto aligned = [&](const InputView& view, int32_t dim) {
+    return Places::Addressable(view, segment.page_table.pool_pages,
+                               {kPageTokens, segment.kv_heads, dim}, segment.kv_dtype());
+  };
+  return aligned(segment.k, segment.head_dim) && aligned(segment.v, segment.value_dim);
+}
 
 int64_t RepackBytes(const Segment& segment) {
   Places places(segment, nullptr);

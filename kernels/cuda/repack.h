@@ -1,6 +1,6 @@
 // Kernels move rows in chunks of 16 bytes. A tensor whose address, strides or head dim do not allow
 // that is copied to the segment's scratch memory, padded with zeros. The values, and so the
-// result's bits, are the same.
+// result's bits, are the same. FP8 is widened in the same way, unless the kernel reads it in place.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,9 @@
 #include "kernels/cuda/row_copy.h"
 
 namespace attnd::gpu {
+
+// Returns whether a kernel can address the segment's pages of k and v.
+bool HasAlignedPages(const Segment& segment);
 
 // Returns the scratch that repacking needs. That is 0 if the kernels can address all of the segment
 // as it is.

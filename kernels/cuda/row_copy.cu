@@ -1,6 +1,8 @@
 #include <algorithm>
 
+#include "attnd/kernels/fp8.h"
 #include "kernels/cuda/row_copy.h"
+#include "kernels/cuda/tile/fragment.cuh"
 
 namespace attnd::gpu {
 namespace {
@@ -11,12 +13,26 @@ constexpr int kMaxBlocksPerCopy = 2048;
 
 struct CopyList {
   // This many copies fit the 4 KiB of a kernel's arguments.
-  static constexpr size_t kCapacity = 24;
+  static constexpr size_t kCapacity = 4096 / sizeof(RowCopy);
   RowCopy copies[kCapacity];
 };
 
 ATTND_HOST_DEVICE int64_t CountRows(const RowCopy& copy) {
   return int64_t{copy.sequences.size()} * copy.tokens.size() * copy.heads;
+}
+
+// Fills a row whose codes start at `offset`, or that is absent if that is negative.
+ATTND_DEVICE void WidenRow(const RowCopy& copy, int64_t offset, float scale, uint16_t* to) {
+  const auto* const codes = static_cast<const uint8_t*>(copy.from.data);
+  for (int i = threadIdx.x; i < copy.padded_dim; i += kLanesPerRow) {
+    const float value = offset >= 0 && i < copy.dim ? Fp8ToFloat(codes[offset + i]) * scale : 0;
+    if (copy.dtype == DType::kFloat32) {
+      reinterpret_cast<float*>(to)[i] = value;
+    } else {
+      to[i] =
+          copy.dtype == DType::kFloat16 ? Pack<__half>(value, 0) : Pack<__nv_bfloat16>(value, 0);
+    }
+  }
 }
 
 // Moves 16-bit words, of which every dtype has a whole number.
@@ -31,8 +47,14 @@ __global__ void CopyRows(const __grid_constant__ CopyList list) {
     const auto sequence =
         static_cast<int32_t>(copy.sequences.begin + row / copy.heads / copy.tokens.size());
     const int64_t offset = copy.from_pages.Offset(copy.from, sequence, token, head);
-    const auto* from = static_cast<const uint16_t*>(copy.from.data) + offset * words;
     auto* to = static_cast<uint16_t*>(copy.to.data) + copy.to.Offset(sequence, token, head) * words;
+    if (const auto* scales = static_cast<const float*>(copy.scales.data); scales != nullptr) {
+      const int64_t at =
+          copy.from_pages.Offset(copy.scales, sequence, token, head / copy.heads_per_scale);
+      WidenRow(copy, offset, at >= 0 ? scales[at] : 0, to);
+      continue;
+    }
+    const auto* from = static_cast<const uint16_t*>(copy.from.data) + offset * words;
     for (int i = threadIdx.x; i < copy.padded_dim * words; i += kLanesPerRow) {
       to[i] = offset >= 0 && i < copy.dim * words ? from[i] : 0;
     }

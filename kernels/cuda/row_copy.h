@@ -21,6 +21,10 @@ struct RowCopy {
   int32_t heads;
   int32_t dim;
   int32_t padded_dim;  // The elements from `dim` up to this one are written as zeros.
+  // If these are set, `from` holds FP8 codes, which the copy widens to `dtype`. Each run of
+  // `heads_per_scale` heads shares a scale.
+  InputView scales;
+  int32_t heads_per_scale = 1;
 };
 
 // Queues the copies, many to a launch.

@@ -78,7 +78,11 @@ double MaterializedFlops(const Problem& problem, const Dimensions& dims) {
 }
 
 Materializer::Materializer(const Problem& problem, const Buffers& buffers, const Dimensions& dims)
-    : spec_(problem.spec()), options_(spec_.options), buffers_(buffers), dims_(dims) {}
+    : spec_(problem.spec()),
+      options_(spec_.options),
+      buffers_(buffers),
+      dims_(dims),
+      dtype_(problem.out_spec().dtype) {}
 
 int64_t Materializer::FirstQuery(int64_t sequence) const {
   return options_.cu_seqlens_q.empty() ? sequence * dims_.q_len : options_.cu_seqlens_q[sequence];
@@ -101,6 +105,17 @@ Row Materializer::RowAt(int64_t n) const {
   return {sequence, query, head, (first + query) * dims_.heads + head};
 }
 
+void Materializer::ReadInput(const void* data, int64_t row, const std::vector<float>& scales,
+                             std::span<float> to) const {
+  Read(spec_.q.dtype, data, row * std::ssize(to), to);
+  if (scales.empty()) return;
+  const float scale = scales[(sequence_ * dims_.kv_heads + kv_head_) % scales.size()];
+  for (float& value : to) value *= scale;
+  std::array<uint16_t, kMaxHeadDim> rounded;
+  FromFloat(dtype_, to, rounded.data());
+  ToFloat(dtype_, rounded.data(), to);
+}
+
 void Materializer::LoadKvHead(int64_t sequence, int64_t kv_head) {
   if (sequence == sequence_ && kv_head == kv_head_) return;
   sequence_ = sequence;
@@ -113,8 +128,12 @@ void Materializer::LoadKvHead(int64_t sequence, int64_t kv_head) {
     const int64_t index = (FirstKey(sequence) + key) * dims_.kv_heads + kv_head;
     const auto k = std::span(k_).subspan(key * dims_.head_dim, dims_.head_dim);
     const auto v = std::span(v_).subspan(key * dims_.value_dim, dims_.value_dim);
-    Read(spec_.k.dtype, buffers_.k, index * dims_.head_dim, k);
-    Read(spec_.v.dtype, buffers_.v, index * dims_.value_dim, v);
+    ReadInput(buffers_.k, index, options_.k_scale, k);
+    if (options_.value_dim != 0) {
+      std::ranges::copy(k.first(v.size()), v.begin());
+    } else {
+      ReadInput(buffers_.v, index, options_.v_scale, v);
+    }
     if (!AllFinite(k) || !AllFinite(v)) unsafe_keys_.push_back(key);
   }
 }
@@ -218,7 +237,7 @@ T Materializer::Attend(Round&& round, RowSoftmax<T>& softmax, std::vector<T>& ou
 const RowResult& Materializer::Compute(const Row& row) {
   LoadKvHead(row.sequence, row.head / (dims_.heads / dims_.kv_heads));
   q_.resize(dims_.head_dim);
-  Read(spec_.q.dtype, buffers_.q, row.index * dims_.head_dim, q_);
+  ReadInput(buffers_.q, row.index, options_.q_scale, q_);
   const std::vector<float>& slopes = options_.alibi_slopes;
   slope_ = slopes.empty() ? 0 : slopes[(row.sequence * dims_.heads + row.head) % slopes.size()];
   sink_ = options_.sinks.empty() ? -kInfinity : options_.sinks[row.head];
@@ -237,7 +256,7 @@ RowSoftmax<float> Materializer::ComputeRounded(Rounder& round, std::vector<float
 }
 
 RowSlack Materializer::ComputeSlack() {
-  Rounder round(spec_.q.dtype);
+  Rounder round(dtype_);
   std::vector<float> rounded;
   ComputeRounded(round, rounded);
 

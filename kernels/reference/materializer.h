@@ -80,6 +80,10 @@ class Materializer {
 
   // Compute() calls it too.
   void LoadKvHead(int64_t sequence, int64_t kv_head);
+  // Reads a row of q, k or v under the KV head that is loaded. FP8 is scaled, and rounded to
+  // dtype_.
+  void ReadInput(const void* data, int64_t row, const std::vector<float>& scales,
+                 std::span<float> to) const;
   const std::vector<float>& k() const { return k_; }
   const std::vector<float>& v() const { return v_; }
 
@@ -98,6 +102,7 @@ class Materializer {
   const AttentionOptions& options_;
   const Buffers buffers_;
   const Dimensions dims_;
+  const DType dtype_;  // Of out.
 
   // The KV head.
   int64_t sequence_ = -1;

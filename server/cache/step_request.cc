@@ -34,13 +34,21 @@ absl::StatusOr<int32_t> StepRequest::Validate(const CacheSpec& spec) const {
     return absl::InvalidArgumentError(
         "cu_seqlens: got some, expected none, since a cache holds one sequence");
   }
+  if (options.value_dim != 0) {
+    return absl::InvalidArgumentError(
+        "value_dim: got one, expected none in a step; the cache's spec has it");
+  }
+  if (spec.value_in_key && v) {
+    return absl::InvalidArgumentError(
+        "v: got a tensor, expected none, since this cache's v is a part of its k (value_in_key)");
+  }
   const LayerDims dims = spec.dims(layer);
   ATTND_RETURN_IF_ERROR(TokensOf("q", q, spec.dtype, std::nullopt, dims.head_dim).status());
   ATTND_ASSIGN_OR_RETURN(const int32_t keys,
                          TokensOf("k", k, spec.dtype, dims.kv_heads, dims.head_dim));
   ATTND_ASSIGN_OR_RETURN(const int32_t values,
                          TokensOf("v", v, spec.dtype, dims.kv_heads, dims.value_dim));
-  if (values != keys) {
+  if (values != keys && !spec.value_in_key) {
     return absl::InvalidArgumentError(
         absl::StrCat("v: got ", values, " tokens, expected k's ", keys));
   }
@@ -66,6 +74,10 @@ absl::StatusOr<Problem> StepRequest::ToProblem(const CacheSpec& spec, int64_t le
                          .bias = bias,
                          .mask = mask,
                          .options = options};
+  if (spec.value_in_key) {
+    problem.v = {};
+    problem.options.value_dim = dims.value_dim;
+  }
   if (!q) {  // Slopes and sinks are for q's heads, whose number is unknown here.
     problem.options.alibi_slopes.clear();
     problem.options.sinks.clear();

@@ -12,6 +12,9 @@
 namespace attnd {
 namespace {
 
+// Rounding a byte to FP8 takes about as long as this many FLOPs of attention.
+constexpr double kQuantizingFlopsPerByte = 100;
+
 // Takes `bytes` from one of the device's arenas. `what` says what they are for.
 absl::StatusOr<SharedArena::Reservation> Reserve(Device& device, SharedArena& arena,
                                                  const std::string& caller, int64_t bytes,
@@ -59,6 +62,10 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Admit(Device& device, const Operation&
                          WorkPlan::Create(operation, device.backend(), BuffersToPlanWith(inputs)));
   ATTND_RETURN_IF_ERROR(CheckCost(plan, device.traits().max_request_flops));
   const JobLayout layout(operation, inputs, plan.scratch_bytes());
+  if (inputs.quantizes() && plan.blocks() == 0) {
+    const int64_t bytes = layout.tensors[Role::kK].bytes + layout.tensors[Role::kV].bytes;
+    plan.AddEmptyBlock("quantize", kQuantizingFlopsPerByte * static_cast<double>(bytes));
+  }
   ATTND_RETURN_IF_ERROR(CheckBytes(layout.total_bytes, device.max_request_bytes()));
   ATTND_ASSIGN_OR_RETURN(
       SharedArena::Reservation memory,
@@ -71,6 +78,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Admit(Device& device, const Operation&
   if (inputs.in_one_write && job->plan_.blocks() > 0) job->TakeIoBuffer(layout, inputs);
   ATTND_RETURN_IF_ERROR(job->Bind(operation, layout, inputs));
   ATTND_RETURN_IF_ERROR(job->TakeInPlaceInputs(inputs));
+  if (inputs.quantizes()) job->PlanQuantizations();
   return job;
 }
 
@@ -101,7 +109,7 @@ void Job::TakeIoBuffer(const JobLayout& layout, const JobInputs& inputs) {
   int64_t bytes = layout.total_bytes - Arena::RoundUp(layout.scratch.bytes);
   int64_t unaligned_pieces = 0;
   for (const Role role : {Role::kK, Role::kV}) {
-    if (!paged(role) || inputs.in_place[role] != nullptr) continue;
+    if (!copied_to_pages(role) || inputs.in_place[role] != nullptr) continue;
     bytes += layout.tensors[role].bytes;
     unaligned_pieces += std::ssize(pages_) * (pages_.front().sent.size() / kPageTokens + 2);
   }
@@ -134,8 +142,9 @@ absl::Status Job::Bind(const Operation& operation, const JobLayout& layout,
   const auto to = [&](const JobLayout::Extent& extent, const void* from) {
     return Copy{block + extent.offset, from, extent.bytes};
   };
-  const Copy copies[] = {to(layout.alibi_slopes, options.alibi_slopes.data()),
-                         to(layout.sinks, options.sinks.data()), to(layout.page_table, table)};
+  const Copy copies[] = {
+      to(layout.alibi_slopes, options.alibi_slopes.data()), to(layout.sinks, options.sinks.data()),
+      to(layout.scales, operation.forward().scales().data()), to(layout.page_table, table)};
   return Upload(copies);
 }
 
@@ -145,7 +154,7 @@ absl::Status Job::TakeInPlaceInputs(const JobInputs& inputs) {
     if (inputs.in_place[role] == nullptr) continue;
     Tensor& tensor = tensors_[role];
     tensor.written_bytes = tensor.bytes;
-    if (!paged(role)) continue;
+    if (!copied_to_pages(role)) continue;
     const std::string_view data(reinterpret_cast<char*>(tensor.data), tensor.bytes);
     AddCopies({role, 0, data, /*pinned=*/true}, appends);
   }
@@ -153,6 +162,17 @@ absl::Status Job::TakeInPlaceInputs(const JobInputs& inputs) {
   fetches_.insert(fetches_.end(), appends.begin(), appends.end());
   task_.SetUploads(fetches_);
   return absl::OkStatus();
+}
+
+void Job::PlanQuantizations() {
+  for (const Role role : {Role::kK, Role::kV}) {
+    const std::byte* data = tensors_[role].data;
+    for (const PagedKeys& row : pages_) {
+      row.AddQuantizations(role, data, quantizations_);
+      data += row.SentBytes(role);
+    }
+  }
+  task_.SetQuantizations(quantizations_);
 }
 
 absl::Status Job::Write(std::span<const InputChunk> chunks) {
@@ -214,7 +234,7 @@ absl::StatusOr<std::vector<Copy>> Job::Route(std::span<const InputChunk> chunks)
 
 void Job::AddCopies(const InputChunk& chunk, std::vector<Copy>& to) const {
   auto [role, offset, data, pinned] = chunk;
-  if (!paged(role)) {
+  if (!copied_to_pages(role)) {
     return to.push_back({tensors_[role].data + offset, data.data(), std::ssize(data), pinned});
   }
   for (const int64_t row_bytes = pages_.front().SentBytes(role); !data.empty();) {
@@ -237,7 +257,7 @@ int64_t Job::BlocksWritten() const {
   for (const Role role : InputsOf(pass_)) {
     const Tensor& tensor = tensors_[role];
     if (tensor.written_bytes == tensor.bytes) continue;
-    if (tensor.row_bytes == 0) return 0;
+    if (tensor.row_bytes == 0 || paged(role) != copied_to_pages(role)) return 0;
     const int64_t stored = paged(role) ? pages_.front().sent.begin : 0;
     int64_t& rows = present.*InfoOf(role).rows;
     rows = std::min(rows, stored + tensor.written_bytes / tensor.row_bytes);
@@ -279,9 +299,12 @@ int64_t Job::filled_bytes(Role role) const {
 
 RequestStats Job::stats() const {
   const TaskProgress done = progress();
-  int64_t sent_bytes = input_bytes_;
+  int64_t sent_bytes = input_bytes_, read_bytes = input_bytes_;
   for (const PagedKeys& row : pages_) {
     sent_bytes -= row.BytesBefore(Role::kK) + row.BytesBefore(Role::kV);
+    const PageFormat& format = row.format;
+    read_bytes -= row.sent.end * (format.sent_row_bytes(Role::kK) +
+                                  format.sent_row_bytes(Role::kV) - format.token_bytes());
   }
   return {.device = device_.name(),
           .kernel = plan_.kernel(),
@@ -293,7 +316,7 @@ RequestStats Job::stats() const {
           .input_bytes = sent_bytes,
           .output_bytes = output_bytes_,
           .scratch_bytes = plan_.scratch_bytes() + plan_.workspace_bytes(),
-          .traffic_bytes = (plan_.blocks() > 0 ? input_bytes_ : sent_bytes) + output_bytes_,
+          .traffic_bytes = (output_bytes_ > 0 ? read_bytes : sent_bytes) + output_bytes_,
           .flops = plan_.flops(),
           .materialized_scores_bytes = plan_.scores_bytes()};
 }

@@ -111,6 +111,7 @@ class Job {
   void TakeIoBuffer(const JobLayout& layout, const JobInputs& inputs);
   absl::Status Bind(const Operation& operation, const JobLayout& layout, const JobInputs& inputs);
   absl::Status TakeInPlaceInputs(const JobInputs& inputs);
+  void PlanQuantizations();
   // Counts the chunks as written, and returns the copies that will make it so.
   absl::StatusOr<std::vector<Copy>> Route(std::span<const InputChunk> chunks);
   std::vector<Copy> Route(std::span<const OutputChunk> chunks) const;
@@ -120,6 +121,8 @@ class Job {
   absl::Status Release(int64_t blocks, const absl::Status& upload);
   int64_t BlocksWritten() const;
   bool paged(Role role) const { return !pages_.empty() && PagedKeys::Holds(role); }
+  // Returns whether the role's bytes go straight to pages. For FP8, a launch brings them there.
+  bool copied_to_pages(Role role) const { return paged(role) && !pages_.front().format.fp8; }
 
   Device& device_;
   const Reservation reservation_;
@@ -130,7 +133,8 @@ class Job {
   const int64_t input_bytes_, output_bytes_;
   std::optional<PinnedIoBuffer> io_buffer_;
   PerRole<Tensor> tensors_;
-  std::vector<Copy> fetches_;  // The first launch makes these copies.
+  std::vector<Copy> fetches_;                // The first launch makes these copies.
+  std::vector<Quantization> quantizations_;  // The first launch then does these.
   WorkPlan plan_;
   // These come last, so that the device has finished before anything else is destroyed.
   std::unique_ptr<Transfer> upload_, download_;

@@ -10,7 +10,8 @@ namespace {
 static_assert(Arena::kAlignment % kScratchAlignment == 0);
 
 BackwardBuffers ToBuffers(const PerRole<std::byte*>& at, std::byte* alibi_slopes, std::byte* sinks,
-                          std::byte* page_table, std::span<const PagedKeys> pages) {
+                          std::byte* scales, std::byte* page_table,
+                          std::span<const PagedKeys> pages) {
   const auto floats = [](std::byte* data) { return reinterpret_cast<float*>(data); };
   BackwardBuffers buffers = {.forward = {.q = at[Role::kQ],
                                          .k = at[Role::kK],
@@ -20,7 +21,8 @@ BackwardBuffers ToBuffers(const PerRole<std::byte*>& at, std::byte* alibi_slopes
                                          .alibi_slopes = floats(alibi_slopes),
                                          .sinks = floats(sinks),
                                          .out = at[Role::kOut],
-                                         .lse = floats(at[Role::kLse])},
+                                         .lse = floats(at[Role::kLse]),
+                                         .scales = floats(scales)},
                              .dout = at[Role::kDout],
                              .dq = at[Role::kDq],
                              .dk = at[Role::kDk],
@@ -41,7 +43,9 @@ JobLayout::JobLayout(const Operation& operation, const JobInputs& inputs, int64_
   const std::span<const PagedKeys> pages = inputs.pages;
   const auto add = [&](Role role) {
     if (!pages.empty() && PagedKeys::Holds(role)) {
-      tensors[role].bytes = std::ssize(pages) * pages.front().SentBytes(role);
+      const int64_t sent = std::ssize(pages) * pages.front().SentBytes(role);
+      const bool waits = inputs.quantizes() && inputs.in_place[role] == nullptr;
+      tensors[role] = waits ? place(sent) : Extent{.bytes = sent};
     } else if (inputs.in_place[role] != nullptr) {
       tensors[role].bytes = operation.bytes(role);
     } else {
@@ -57,6 +61,7 @@ JobLayout::JobLayout(const Operation& operation, const JobInputs& inputs, int64_
   }
   alibi_slopes = place(bytes.alibi_slopes);
   sinks = place(bytes.sinks);
+  scales = place(bytes.scales);
   scratch = place(scratch_bytes);
   for (const Role role : OutputsOf(operation.pass())) add(role);
 }
@@ -64,7 +69,7 @@ JobLayout::JobLayout(const Operation& operation, const JobInputs& inputs, int64_
 BackwardBuffers MakeBuffers(const PerRole<std::byte*>& tensors, const JobLayout& layout,
                             std::byte* block, std::span<const PagedKeys> pages) {
   return ToBuffers(tensors, block + layout.alibi_slopes.offset, block + layout.sinks.offset,
-                   block + layout.page_table.offset, pages);
+                   block + layout.scales.offset, block + layout.page_table.offset, pages);
 }
 
 BackwardBuffers BuffersToPlanWith(const JobInputs& inputs) {
@@ -73,7 +78,7 @@ BackwardBuffers BuffersToPlanWith(const JobInputs& inputs) {
   for (const RoleInfo& info : kRoles) {
     if (tensors[info.role] == nullptr) tensors[info.role] = aligned;
   }
-  return ToBuffers(tensors, aligned, aligned, aligned, inputs.pages);
+  return ToBuffers(tensors, aligned, aligned, aligned, aligned, inputs.pages);
 }
 
 }  // namespace attnd

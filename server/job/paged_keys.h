@@ -9,31 +9,12 @@
 #include <vector>
 
 #include "attnd/kernels/copy.h"
+#include "attnd/kernels/fp8.h"
 #include "attnd/kernels/problem.h"
-#include "server/memory/arena.h"
+#include "server/job/page_format.h"
 #include "server/scheduler/role.h"
-#include "server/worker/backend.h"
 
 namespace attnd {
-
-// A PageFormat says how a page is laid out. A page holds the rows of k for kPageTokens tokens, as
-// they lie in a dense tensor, and then their rows of v. A page's number is its offset in units of
-// kPageUnitBytes, so pages of all sizes can share one pool.
-struct PageFormat {
-  static constexpr int64_t kPageUnitBytes = Arena::kAlignment;
-  static_assert(kMaxCacheBytes / kPageUnitBytes <= INT32_MAX);
-
-  int64_t k_row_bytes = 0;  // A row is one token, with all its heads.
-  int64_t v_row_bytes = 0;
-
-  int64_t page_bytes() const { return Arena::RoundUp(kPageTokens * (k_row_bytes + v_row_bytes)); }
-
-  // `role` is k or v.
-  int64_t row_bytes(Role role) const { return role == Role::kK ? k_row_bytes : v_row_bytes; }
-  int64_t Offset(int32_t page, Role role) const {
-    return page * kPageUnitBytes + (role == Role::kK ? 0 : kPageTokens * k_row_bytes);
-  }
-};
 
 // PagedKeys tells a job where the k and v of its one sequence lie.
 struct PagedKeys {
@@ -69,8 +50,11 @@ struct PagedKeys {
 
   // Puts the pages in the place of k and v. `table` is the page table on the device.
   void Bind(const int32_t* table, Buffers& buffers) const {
-    buffers.k = pool.data() + format.Offset(0, Role::kK);
-    buffers.v = pool.data() + format.Offset(0, Role::kV);
+    buffers.k = Row(0, PagePart::kK, 0);
+    buffers.v = Row(0, PagePart::kV, 0);
+    if (format.fp8) {
+      buffers.page_scales = reinterpret_cast<float*>(Row(0, PagePart::kKScales, 0));
+    }
     buffers.page_table = {
         .pages = table,
         .pool_pages = static_cast<int32_t>(std::ssize(pool) / PageFormat::kPageUnitBytes)};
@@ -78,23 +62,47 @@ struct PagedKeys {
   }
 
   // Returns how many bytes of the sequence's k or v come before those that are sent.
-  int64_t BytesBefore(Role role) const { return sent.begin * format.row_bytes(role); }
-  int64_t SentBytes(Role role) const { return sent.size() * format.row_bytes(role); }
+  int64_t BytesBefore(Role role) const { return sent.begin * format.sent_row_bytes(role); }
+  int64_t SentBytes(Role role) const { return sent.size() * format.sent_row_bytes(role); }
 
   // Adds the copies that store `data`, which starts `offset` bytes into the k or v that is sent.
+  // The pages are not FP8.
   void AddCopies(Role role, int64_t offset, std::string_view data, bool pinned,
                  std::vector<Copy>& to) const {
     if (already_stored) return;
-    const int64_t full = kPageTokens * format.row_bytes(role);
+    const int64_t full = kPageTokens * format.sent_row_bytes(role);
     for (int64_t at = BytesBefore(role) + offset; !data.empty();) {
       const int64_t bytes = std::min(std::ssize(data), full - at % full);
       if (const int32_t page = PageAt(static_cast<int32_t>(at / full)); page >= 0) {
-        to.push_back(
-            {pool.data() + format.Offset(page, role) + at % full, data.data(), bytes, pinned});
+        to.push_back({Row(page, ElementsOf(role), 0) + at % full, data.data(), bytes, pinned});
       }
       data.remove_prefix(bytes);
       at += bytes;
     }
+  }
+
+  // Adds the work that stores the k or v that is sent in pages of FP8. It lies at `data` on the
+  // device.
+  void AddQuantizations(Role role, const std::byte* data, std::vector<Quantization>& to) const {
+    if (already_stored || format.dim(role) == 0) return;
+    for (int32_t token = sent.begin; token < sent.end;) {
+      const int32_t first = token % kPageTokens;
+      const int32_t tokens = Min(sent.end - token, kPageTokens - first);
+      if (const int32_t page = PageAt(token / kPageTokens); page >= 0) {
+        to.push_back({.from = data + (token - sent.begin) * format.sent_row_bytes(role),
+                      .codes = reinterpret_cast<uint8_t*>(Row(page, ElementsOf(role), first)),
+                      .scales = reinterpret_cast<float*>(Row(page, ScalesOf(role), first)),
+                      .rows = static_cast<int32_t>(tokens * format.kv_heads),
+                      .dim = static_cast<int16_t>(format.dim(role)),
+                      .dtype = format.dtype});
+      }
+      token += tokens;
+    }
+  }
+
+ private:
+  std::byte* Row(int32_t page, PagePart part, int32_t token) const {
+    return pool.data() + format.Offset(page, part) + token * format.row_bytes(part);
   }
 };
 

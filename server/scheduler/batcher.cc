@@ -374,6 +374,8 @@ void Batcher::Start(Worker& worker, const Batch& batch) {
     task->plan_.AppendSegments(slice, work);
     if (slice.begin > 0) continue;
     work.copies.insert(work.copies.end(), task->uploads_.begin(), task->uploads_.end());
+    work.quantizations.insert(work.quantizations.end(), task->quantizations_.begin(),
+                              task->quantizations_.end());
   }
   launch.done = [this, &worker](const absl::StatusOr<absl::Duration>& kernel_time) {
     Finish(worker, kernel_time);

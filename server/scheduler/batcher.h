@@ -106,6 +106,8 @@ class Batcher {
     // Sets the copies to run before the first block. Call it before SetReady(). The copies outlive
     // the task.
     void SetUploads(std::span<const Copy> uploads) { uploads_ = uploads; }
+    // Sets the quantizations to run after those copies, on the same terms.
+    void SetQuantizations(std::span<const Quantization> work) { quantizations_ = work; }
     // Says that the first `blocks` blocks have their inputs. The number never decreases.
     void SetReady(int64_t blocks);
     // Stops the task with the failure `why`. If it has already failed, the first failure stays.
@@ -123,6 +125,7 @@ class Batcher {
     const double cost_;
     const bool long_;
     std::span<const Copy> uploads_;
+    std::span<const Quantization> quantizations_;
 
     // Guarded by the batcher's mutex.
     TaskProgress progress_;

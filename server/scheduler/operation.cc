@@ -81,7 +81,7 @@ Operation::Tensor Operation::Find(Role role) const {
 
 int64_t Operation::row_bytes(Role role) const {
   const RoleInfo& info = InfoOf(role);
-  if (info.rows == nullptr) return 0;
+  if (info.rows == nullptr || spec(role).shape.empty()) return 0;
   const auto& [dtype, shape] = spec(role);
   return std::accumulate(shape.end() - info.row_axes, shape.end(), int64_t{SizeOf(dtype)},
                          std::multiplies());

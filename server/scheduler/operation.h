@@ -36,7 +36,7 @@ class Operation {
   bool has(Role role) const { return Find(role).spec != nullptr; }
   const TensorSpec& spec(Role role) const { return *Find(role).spec; }
   int64_t bytes(Role role) const { return Find(role).bytes; }
-  int64_t row_bytes(Role role) const;  // 0 for bias, mask and dbias.
+  int64_t row_bytes(Role role) const;  // 0 for bias, mask, dbias and an absent v.
 
   int64_t input_bytes() const;  // Includes the slopes and the sinks.
   int64_t output_bytes() const;

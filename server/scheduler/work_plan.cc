@@ -72,8 +72,8 @@ absl::Status WorkPlan::AddParts(const std::vector<AnySegment>& segments, const B
     ATTND_ASSIGN_OR_RETURN(const KernelPlan kernel, backend.Plan(segment));
     const Segment& forward = ForwardOf(segment);
     const Tiling tiling = TilingOf(segment, kernel);
-    const Rows start = {.queries = FirstRow(forward.q, forward.dtype, buffers.q),
-                        .keys = FirstRow(forward.k, forward.dtype, buffers.k),
+    const Rows start = {.queries = FirstRow(forward.q, forward.q_dtype(), buffers.q),
+                        .keys = FirstRow(forward.k, forward.kv_dtype(), buffers.k),
                         .sequences = sequences};
     parts_.push_back({kernel, tiling, totals_, start});
     sequences += forward.batch;
@@ -88,7 +88,17 @@ absl::Status WorkPlan::AddParts(const std::vector<AnySegment>& segments, const B
   return absl::OkStatus();
 }
 
+void WorkPlan::AddEmptyBlock(const char* kernel, double cost) {
+  const Segment no_rows = {.batch = 1, .heads = 1, .kv_heads = 1, .head_dim = 1, .value_dim = 1};
+  const KernelPlan plan = {.name = kernel, .tile_rows = 1, .tile_keys = 1};
+  segments_ = std::vector{no_rows};
+  parts_ = {{plan, TilingOf(no_rows, plan)}};
+  totals_ = {.blocks = 1, .cost = cost};
+  kernel_ = kernel;
+}
+
 void WorkPlan::Bind(const Operation& operation, BackwardBuffers buffers, std::byte* scratch) {
+  if (operation.output_bytes() == 0) return;  // It has at most an empty block.
   buffers.bias_sums = reinterpret_cast<float*>(scratch);
   scratch += bias_sums_bytes_;
   segments_ = {};  // Frees the old list first, so that there are never two.

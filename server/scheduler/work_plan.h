@@ -36,6 +36,10 @@ class WorkPlan {
       const Operation& operation, const Backend& backend,
       const BackwardBuffers& buffers = PlaceholderBackwardBuffers());
 
+  // Gives a plan without blocks one that computes nothing, so that its task gets a launch. `kernel`
+  // names that launch, and has static storage. `cost` is as in Cost().
+  void AddEmptyBlock(const char* kernel, double cost);
+
   // Tells the plan where its operation's tensors lie, and gives it scratch_bytes() of scratch. Call
   // it before AppendSegments().
   void Bind(const Operation& operation, BackwardBuffers buffers, std::byte* scratch);

@@ -127,7 +127,9 @@ void CacheBatchSession::StartRuns(const ParsedRequest& parsed, const Problem& li
     const Cache::Step* const step = rows_[i].step.get();
     if (step == nullptr) continue;
     const Cache::Step* const before = i > 0 ? rows_[i - 1].step.get() : nullptr;
-    if (before == nullptr || &before->device() != &step->device()) runs_.push_back({{i, i}});
+    if (before == nullptr || &before->device() != &step->device() ||
+        before->keys().format != step->keys().format)
+      runs_.push_back({{i, i}});
     ++runs_.back().rows.end;
     runs_.back().pages.push_back(step->keys());
   }

@@ -68,17 +68,18 @@ absl::Status CacheCalls::Answer(const v1::ReadCacheRequest& request,
   const int64_t first = freed.contains(asked) ? freed.end : asked;
   const bool before_gap = !freed.empty() && first < freed.begin;
   const PageFormat format = spec.format(request.layer());
-  const int64_t tokens = std::min(
-      (before_gap ? freed.begin : length) - first,
-      std::max<int64_t>(1, usual_reply_bytes() / (format.k_row_bytes + format.v_row_bytes)));
+  const int64_t tokens =
+      std::min((before_gap ? freed.begin : length) - first,
+               std::max<int64_t>(1, usual_reply_bytes() / (format.sent_row_bytes(Role::kK) +
+                                                           format.sent_row_bytes(Role::kV))));
   for (const Role role : {Role::kK, Role::kV}) {
+    if (format.dim(role) == 0) continue;
     v1::Tensor& tensor = role == Role::kK ? *response.mutable_k() : *response.mutable_v();
-    const LayerDims dims = spec.dims(request.layer());
-    ToProto(TensorSpec{spec.dtype, {1, tokens, dims.kv_heads, dims.dim(role)}}, tensor);
-    const int64_t row = format.row_bytes(role);
+    ToProto(TensorSpec{spec.dtype, {1, tokens, format.kv_heads, format.dim(role)}}, tensor);
+    const int64_t row = format.sent_row_bytes(role);
     const DataFields::Room room = setup_.fields.MakeRoom(*tensor.mutable_data(), tokens * row);
-    ATTND_RETURN_IF_ERROR(keys.Read(role, (before_gap ? first : first - freed.size()) * row,
-                                    std::as_writable_bytes(room.bytes), room.pinned));
+    ATTND_RETURN_IF_ERROR(keys.ReadValues(role, before_gap ? first : first - freed.size(),
+                                          std::as_writable_bytes(room.bytes), room.pinned));
   }
   response.set_first_token(first);
   response.set_length(length);

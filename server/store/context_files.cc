@@ -49,12 +49,9 @@ void ForEachChecksum(const ContextLayout& layout, int64_t start, std::span<const
   }
 }
 
-Role RoleOfTensor(int64_t tensor) { return tensor % 2 == 0 ? Role::kK : Role::kV; }
-
-// Returns how many bytes of the layer's k or v come before those that the file holds.
-int64_t BorrowedBytes(const SavedContext& saved, int64_t tensor) {
-  return saved.layers[tensor / 2].borrowed_tokens *
-         saved.spec->format(tensor / 2).row_bytes(RoleOfTensor(tensor));
+// Returns how many bytes of the layer's part come before those that the file holds.
+int64_t BorrowedBytes(const SavedContext& saved, size_t layer, PagePart part) {
+  return saved.layers[layer].borrowed_tokens * saved.spec->format(layer).row_bytes(part);
 }
 
 std::span<std::byte> BytesOf(std::string& text) { return std::as_writable_bytes(std::span(text)); }
@@ -162,13 +159,13 @@ absl::Status ContextFiles::WriteObject(const std::string& key, const SavedContex
     const std::span<std::byte> piece = whole.subspan(before.size(), bytes);
     ATTND_RETURN_IF_ERROR(ForEachRun(
         layout, start, piece, [&](int64_t tensor, int64_t offset, std::span<std::byte> to) {
-          if (tensor / 2 == std::ssize(saved.layers)) {
+          if (tensor == std::ssize(layout.tensors)) {
             std::memcpy(to.data(), attachment.data() + offset, to.size());
             return absl::OkStatus();
           }
-          return cache.keys(tensor / 2)
-              .Read(RoleOfTensor(tensor), BorrowedBytes(saved, tensor) + offset, to,
-                    larger.empty());
+          const auto [layer, held] = layout.tensors[tensor];
+          return cache.keys(layer).Read(held, BorrowedBytes(saved, layer, held) + offset, to,
+                                        larger.empty());
         }));
     ForEachChecksum(layout, start, piece,
                     [&](int64_t block, uint64_t sum) { checksums[block] = sum; });
@@ -235,16 +232,16 @@ absl::Status ContextFiles::ReadPayload(const Header& header, const Cache& cache,
       intact = absl::DataLossError(absl::StrCat("the checksum of block ", block, " is wrong"));
     });
     ATTND_RETURN_IF_ERROR(intact);
-    return ForEachRun(layout, start, piece,
-                      [&](int64_t tensor, int64_t offset, std::span<std::byte> from) {
-                        if (tensor / 2 == std::ssize(saved.layers)) {
-                          std::memcpy(attachment.data() + offset, from.data(), from.size());
-                          return absl::OkStatus();
-                        }
-                        return cache.keys(tensor / 2)
-                            .Write(RoleOfTensor(tensor), BorrowedBytes(saved, tensor) + offset,
-                                   from, /*pinned=*/true);
-                      });
+    return ForEachRun(
+        layout, start, piece, [&](int64_t tensor, int64_t offset, std::span<std::byte> from) {
+          if (tensor == std::ssize(layout.tensors)) {
+            std::memcpy(attachment.data() + offset, from.data(), from.size());
+            return absl::OkStatus();
+          }
+          const auto [layer, part] = layout.tensors[tensor];
+          return cache.keys(layer).Write(part, BorrowedBytes(saved, layer, part) + offset, from,
+                                         /*pinned=*/true);
+        });
   };
   ATTND_RETURN_IF_ERROR(
       InPieces(CeilDiv(layout.payload_bytes(), PieceBuffers::kBytes), cancelled, read_piece));

@@ -17,7 +17,6 @@ using Json = nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr char kFormatVersion[] = "1";
 // Every version's header starts like this. Its checksum follows in hex, and covers all that comes
 // after the checksum.
 constexpr std::string_view kHeaderStart = R"({"__metadata__":{"checksum":")";
@@ -28,15 +27,25 @@ constexpr int64_t kMostAttachmentBytes = 1 << 30;
 constexpr int64_t kMostPayloadBytes = int64_t{1} << 60;
 constexpr size_t kHeaderAlignment = 4096;
 
-constexpr std::pair<DType, std::string_view> kStoredDTypes[] = {
-    {DType::kFloat32, "F32"}, {DType::kFloat16, "F16"}, {DType::kBFloat16, "BF16"}};
+constexpr std::pair<DType, std::string_view> kStoredDTypes[] = {{DType::kFloat32, "F32"},
+                                                                {DType::kFloat16, "F16"},
+                                                                {DType::kBFloat16, "BF16"},
+                                                                {DType::kFloat8E4M3, "F8_E4M3"}};
+
+std::string_view StoredName(DType dtype) {
+  return std::ranges::find(kStoredDTypes, dtype, [](const auto& row) { return row.first; })->second;
+}
+
+// A context is written in the earliest format that can hold it, so that more servers can open it.
+bool NeedsFormat2(const CacheSpec& spec) { return spec.fp8 || spec.value_in_key; }
 
 std::string Dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string TensorName(size_t layer, Role role) {
-  return absl::StrCat("layers.", layer, role == Role::kK ? ".k" : ".v");
+std::string TensorName(size_t layer, PagePart part) {
+  constexpr const char* kNames[] = {".k", ".v", ".k_scale", ".v_scale"};
+  return absl::StrCat("layers.", layer, kNames[static_cast<int>(part)]);
 }
 
 int64_t StoredTokens(const LayerState& layer) {
@@ -49,12 +58,8 @@ uint64_t HeaderChecksum(std::string_view header) {
 
 std::string HexOf(uint64_t checksum) { return absl::StrCat(absl::Hex(checksum, absl::kZeroPad16)); }
 
-// Returns the header's entries for all tensors, and fills in `layout.starts`.
+// Returns the header's entries for all tensors, and fills in `layout.tensors` and `layout.starts`.
 Json DescribeTensors(const SavedContext& saved, ContextLayout& layout) {
-  const CacheSpec& spec = *saved.spec;
-  const std::string_view dtype = std::ranges::find(kStoredDTypes, spec.dtype, [](const auto& row) {
-                                   return row.first;
-                                 })->second;
   Json tensors = Json::object();
   int64_t end = 0;
   const auto add = [&](const std::string& name, std::string_view type,
@@ -64,9 +69,12 @@ Json DescribeTensors(const SavedContext& saved, ContextLayout& layout) {
   };
   for (size_t i = 0; i < saved.layers.size(); ++i) {
     const int64_t tokens = StoredTokens(saved.layers[i]);
-    for (const Role role : {Role::kK, Role::kV}) {
-      add(TensorName(i, role), dtype, {tokens, spec.dims(i).kv_heads, spec.dims(i).dim(role)},
-          tokens * spec.format(i).row_bytes(role));
+    const PageFormat format = saved.spec->format(i);
+    for (const PagePart part : kPageParts) {
+      if (format.columns(part) == 0) continue;
+      layout.tensors.push_back({i, part});
+      add(TensorName(i, part), StoredName(format.dtype_of(part)),
+          {tokens, format.kv_heads, format.columns(part)}, tokens * format.row_bytes(part));
     }
   }
   add("attachment", "U8", {saved.attachment_bytes}, saved.attachment_bytes);
@@ -87,25 +95,31 @@ Json DescribeContext(const SavedContext& saved) {
                       {"append_id", state.append_id},
                       {"append_tokens", state.append_tokens},
                       {"sequence", state.sequence}});
+    if (saved.spec->value_in_key) layers.back()["value_dim"] = saved.spec->dims(i).value_dim;
   }
   const LastSave& save = saved.history.last_save;
   const bool expires = saved.expires_at != absl::InfiniteFuture();
-  return {{"name", saved.name},
-          {"tenant", saved.tenant},
-          {"version", saved.version},
-          {"metadata", saved.metadata},
-          {"saved_at_ms", absl::ToUnixMillis(saved.saved_at)},
-          {"expires_at_ms", expires ? absl::ToUnixMillis(saved.expires_at) : 0},
-          {"lease_ms", absl::ToInt64Milliseconds(saved.lease)},
-          {"base", saved.base},
-          {"applied_sequence", saved.history.applied_sequence},
-          {"last_save",
-           {{"sequence", save.sequence},
-            {"folder", save.folder},
-            {"version", save.version},
-            {"saved_at_ms", absl::ToUnixMillis(save.saved_at)}}},
-          {"rollback_tokens", saved.spec->rollback_tokens},
-          {"layers", std::move(layers)}};
+  Json context = {{"name", saved.name},
+                  {"tenant", saved.tenant},
+                  {"version", saved.version},
+                  {"metadata", saved.metadata},
+                  {"saved_at_ms", absl::ToUnixMillis(saved.saved_at)},
+                  {"expires_at_ms", expires ? absl::ToUnixMillis(saved.expires_at) : 0},
+                  {"lease_ms", absl::ToInt64Milliseconds(saved.lease)},
+                  {"base", saved.base},
+                  {"applied_sequence", saved.history.applied_sequence},
+                  {"last_save",
+                   {{"sequence", save.sequence},
+                    {"folder", save.folder},
+                    {"version", save.version},
+                    {"saved_at_ms", absl::ToUnixMillis(save.saved_at)}}},
+                  {"rollback_tokens", saved.spec->rollback_tokens},
+                  {"layers", std::move(layers)}};
+  if (NeedsFormat2(*saved.spec)) {
+    context["dtype"] = StoredName(saved.spec->dtype);
+    context["value_in_key"] = saved.spec->value_in_key;
+  }
+  return context;
 }
 
 absl::Status Nonsense(std::string_view why) {
@@ -144,21 +158,25 @@ LayerState ParseLayer(const Json& json, const LayerSpec& spec) {
   return state;
 }
 
-absl::Status ParseContext(const Json& header, SavedContext& saved) {
+absl::Status ParseContext(const Json& header, bool format_2, SavedContext& saved) {
   const Json context = Json::parse(header.at("__metadata__").at("context").get<std::string>());
-  const Json& k = header.at(TensorName(0, Role::kK));
-  const auto* const dtype = std::ranges::find(kStoredDTypes, k.at("dtype").get<std::string>(),
-                                              [](const auto& row) { return row.second; });
+  const Json& kv_dtype = header.at(TensorName(0, PagePart::kK)).at("dtype");
+  const auto* const dtype = std::ranges::find(
+      kStoredDTypes, (format_2 ? context.at("dtype") : kv_dtype).get<std::string>(),
+      [](const auto& row) { return row.second; });
   if (dtype == std::end(kStoredDTypes)) return Nonsense("an unknown dtype");
   CacheSpec spec = {.dtype = dtype->first,
-                    .rollback_tokens = Integer(context.at("rollback_tokens"))};
+                    .rollback_tokens = Integer(context.at("rollback_tokens")),
+                    .fp8 = kv_dtype.get<std::string>() == StoredName(DType::kFloat8E4M3),
+                    .value_in_key = format_2 && context.at("value_in_key").get<bool>()};
   const auto& layers = context.at("layers").get_ref<const Json::array_t&>();
   for (size_t i = 0; i < layers.size(); ++i) {
-    const auto axis = [&](Role role, int index) {
-      return Integer(header.at(TensorName(i, role)).at("shape").at(index));
+    const auto axis = [&](PagePart part, int index) {
+      return Integer(header.at(TensorName(i, part)).at("shape").at(index));
     };
     spec.AddLayer(Integer(layers[i].at("window"), kUnbounded), Integer(layers[i].at("sink_tokens")),
-                  {axis(Role::kK, 1), axis(Role::kK, 2), axis(Role::kV, 2)});
+                  {axis(PagePart::kK, 1), axis(PagePart::kK, 2),
+                   spec.value_in_key ? Integer(layers[i].at("value_dim")) : axis(PagePart::kV, 2)});
   }
   if (const absl::Status valid = spec.Validate(kMaxHeadDim); !valid.ok()) {
     return Nonsense(std::string(valid.message()));
@@ -167,7 +185,7 @@ absl::Status ParseContext(const Json& header, SavedContext& saved) {
   int64_t bytes = 0;
   for (size_t i = 0; i < layers.size(); ++i) {
     saved.layers.push_back(ParseLayer(layers[i], spec.layers[i]));
-    bytes += saved.layers.back().length * (spec.format(i).k_row_bytes + spec.format(i).v_row_bytes);
+    bytes += saved.layers.back().length * spec.format(i).token_bytes();
     if (bytes > kMostPayloadBytes) return Nonsense("its tensors are too large");
   }
   saved.spec = std::make_shared<CacheSpec>(std::move(spec));
@@ -192,11 +210,12 @@ absl::Status ParseContext(const Json& header, SavedContext& saved) {
 
 absl::Status ParseHeader(std::string_view text, SavedContext& saved, ContextLayout& layout) {
   const Json header = Json::parse(text);
-  if (header.at("__metadata__").at("format_version").get<std::string>() != kFormatVersion) {
+  const auto version = header.at("__metadata__").at("format_version").get<std::string>();
+  if (version != "1" && version != "2") {
     return absl::UnimplementedError(
         "the context was stored by a later version of attnd, in a format that this one can't read");
   }
-  ATTND_RETURN_IF_ERROR(ParseContext(header, saved));
+  ATTND_RETURN_IF_ERROR(ParseContext(header, version == "2", saved));
   const Json expected = DescribeTensors(saved, layout);
   for (const auto& [name, tensor] : expected.items()) {
     if (tensor != header.at(name)) return Nonsense(absl::StrCat("the entry of ", name));
@@ -210,7 +229,7 @@ ContextLayout ContextLayout::Encode(const SavedContext& saved, std::string& head
   ContextLayout layout;
   const std::string tensors = Dump(DescribeTensors(saved, layout));
   const std::string metadata = Dump({{"format", "attnd-context"},
-                                     {"format_version", kFormatVersion},
+                                     {"format_version", NeedsFormat2(*saved.spec) ? "2" : "1"},
                                      {"context", Dump(DescribeContext(saved))}});
   header = absl::StrCat(std::string(kLengthBytes, '\0'), std::string(kHeaderStart), HexOf(0), "\",",
                         metadata.substr(1), ",", tensors.substr(1));

@@ -1,8 +1,8 @@
 // The format of a stored context: one safetensors file. docs/reference/saved-contexts.md describes
 // it. Every later version of attnd must read what this one writes.
 //
-// The file is a header, a payload and a table of checksums. The payload is each layer's k and v,
-// and then the attachment.
+// The file is a header, a payload and a table of checksums. The payload is the parts of each
+// layer's pages, and then the attachment.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +19,11 @@ namespace attnd {
 struct ContextLayout {
   static constexpr int64_t kBlockBytes = 1 << 20;  // Each such block of the payload has a checksum.
   static constexpr int64_t kLengthBytes = 8;       // The file starts with its header's length.
+
+  struct Tensor {
+    size_t layer = 0;
+    PagePart part = PagePart::kK;
+  };
 
   // Returns the layout of `saved`, whose spec and layers are valid, and its header with the length.
   static ContextLayout Encode(const SavedContext& saved, std::string& header);
@@ -37,8 +42,9 @@ struct ContextLayout {
   int64_t header_bytes = 0;
   // The header's checksum plus a block's index seeds the checksum of that block.
   uint64_t header_checksum = 0;
-  // The offset in the payload of each tensor, and then the payload's end. The k of layer i is
-  // tensor 2i, its v is tensor 2i + 1, and the attachment is the last.
+  // The payload holds these tensors, and then the attachment.
+  std::vector<Tensor> tensors;
+  // The offset in the payload of each of those, and then the payload's end.
   std::vector<int64_t> starts;
 };
 

@@ -56,7 +56,7 @@ absl::StatusOr<CacheBatch> CacheBatch::Parse(const v1::CacheBatch& caches, StepR
   if (!batch.whole_.q) {  // Options are for queries. Without any, the rest has not been checked.
     batch.q_offsets_ = batch.k_offsets_ = {};
     batch.slopes_ = {};
-    options = {.window_left = options.window_left};
+    options = {.window_left = options.window_left, .value_dim = options.value_dim};
   }
   return batch;
 }
@@ -131,11 +131,15 @@ absl::StatusOr<Problem> CacheBatch::TensorsOf(Range rows, const Problem& like) c
   ProblemSpec spec = like.spec();
   spec.bias = whole_.bias;
   spec.mask = whole_.mask;
-  for (TensorSpec* tensor : {&spec.q, &spec.k, &spec.v}) tensor->shape[0] = rows.size();
+  spec.q.shape[0] = rows.size();
   for (auto* scores : {&spec.bias, &spec.mask}) {
     if (*scores && HasRows(**scores)) (*scores)->shape[0] = rows.size();
   }
-  spec.k.shape[1] = spec.v.shape[1] = width_;
+  for (TensorSpec* keys : {&spec.k, &spec.v}) {
+    if (keys->shape.empty()) continue;  // v is a part of k.
+    keys->shape[0] = rows.size();
+    keys->shape[1] = width_;
+  }
   spec.options.alibi_slopes = SlopesOf(rows);
   return Problem::Create(std::move(spec));
 }

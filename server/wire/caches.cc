@@ -9,8 +9,16 @@ namespace attnd {
 
 absl::StatusOr<CacheSpec> ParseCacheSpec(const v1::CacheSpec& spec) {
   ATTND_RETURN_IF_ERROR(CheckKnown(spec, "spec"));
-  CacheSpec parsed = {.rollback_tokens = spec.rollback_tokens()};
+  CacheSpec parsed = {.rollback_tokens = spec.rollback_tokens(),
+                      .fp8 = spec.kv_dtype() == v1::DATA_TYPE_FLOAT8_E4M3FN,
+                      .value_in_key = spec.value_in_key()};
   ATTND_ASSIGN_OR_RETURN(parsed.dtype, ParseDataType(spec.dtype(), "spec"));
+  if (!parsed.fp8 && spec.kv_dtype() != v1::DATA_TYPE_UNSPECIFIED &&
+      spec.kv_dtype() != spec.dtype()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("spec.kv_dtype: got ", static_cast<int>(spec.kv_dtype()),
+                     ", expected DATA_TYPE_FLOAT8_E4M3FN, the cache's dtype, or none"));
+  }
   for (const v1::LayerSpec& layer : spec.layers()) {
     ATTND_RETURN_IF_ERROR(CheckKnown(layer, "spec.layers"));
     const auto either = [](int32_t own, int32_t otherwise) { return own != 0 ? own : otherwise; };
@@ -46,6 +54,8 @@ void ToProto(const CacheSpec& spec, v1::CacheSpec& to) {
   to.set_value_dim(static_cast<int32_t>(spec.value_dim));
   to.set_dtype(ToProto(spec.dtype));
   to.set_rollback_tokens(spec.rollback_tokens);
+  if (spec.fp8) to.set_kv_dtype(v1::DATA_TYPE_FLOAT8_E4M3FN);
+  to.set_value_in_key(spec.value_in_key);
 }
 
 void ToProto(const Cache& cache, v1::CacheInfo& to) {

@@ -73,6 +73,9 @@ void DescribeServer(const Scheduler& scheduler, const CacheStore& caches, int64_
   to.add_features(v1::FEATURE_LAYERS_DIFFER);
   to.add_features(v1::FEATURE_DROPOUT);
   to.add_features(v1::FEATURE_BIAS_AND_LSE_GRADIENTS);
+  to.add_features(v1::FEATURE_FP8_CACHES);
+  to.add_features(v1::FEATURE_VALUE_IN_KEY);
+  to.add_features(v1::FEATURE_FP8_REQUESTS);
   to.set_boot_id(caches.boot_id());
   v1::Limits& limits = *to.mutable_limits();
   limits.set_max_message_bytes(max_message_bytes);

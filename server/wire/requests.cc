@@ -17,7 +17,8 @@ constexpr std::pair<v1::DataType, DType> kWireDTypes[] = {
     {v1::DATA_TYPE_FLOAT32, DType::kFloat32},
     {v1::DATA_TYPE_FLOAT16, DType::kFloat16},
     {v1::DATA_TYPE_BFLOAT16, DType::kBFloat16},
-    {v1::DATA_TYPE_BOOL, DType::kBool}};
+    {v1::DATA_TYPE_BOOL, DType::kBool},
+    {v1::DATA_TYPE_FLOAT8_E4M3FN, DType::kFloat8E4M3}};
 
 constexpr std::pair<v1::TensorRole, Role> kWireRoles[] = {
     {v1::TENSOR_ROLE_Q, Role::kQ},       {v1::TENSOR_ROLE_K, Role::kK},
@@ -118,7 +119,11 @@ absl::StatusOr<AttentionOptions> ParseOptions(const v1::AttentionOptions& option
       .dropout = options.dropout(),
       .seed = options.has_seed() ? std::optional(options.seed()) : std::nullopt,
       .first_sequence = options.first_sequence(),
-      .first_head = options.first_head()};
+      .first_head = options.first_head(),
+      .value_dim = options.value_dim(),
+      .q_scale = ToVector(options.q_scale()),
+      .k_scale = ToVector(options.k_scale()),
+      .v_scale = ToVector(options.v_scale())};
 }
 
 absl::StatusOr<TensorSpec> TakeRequired(Specs& specs, Role role) {
@@ -132,7 +137,11 @@ absl::StatusOr<ProblemSpec> TakeProblemSpec(Specs& specs, AttentionOptions optio
                       .options = std::move(options)};
   ATTND_ASSIGN_OR_RETURN(spec.q, TakeRequired(specs, Role::kQ));
   ATTND_ASSIGN_OR_RETURN(spec.k, TakeRequired(specs, Role::kK));
-  ATTND_ASSIGN_OR_RETURN(spec.v, TakeRequired(specs, Role::kV));
+  if (spec.options.value_dim == 0) {
+    ATTND_ASSIGN_OR_RETURN(spec.v, TakeRequired(specs, Role::kV));
+  } else if (specs[Role::kV]) {
+    return absl::InvalidArgumentError("v: got a tensor, expected none with value_dim");
+  }
   return spec;
 }
 

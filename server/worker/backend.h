@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 #include "attnd/kernels/backward_segment.h"
 #include "attnd/kernels/copy.h"
+#include "attnd/kernels/fp8.h"
 #include "attnd/kernels/segment.h"
 #include "server/memory/mapping.h"
 #include "server/memory/pool_usage.h"
@@ -61,11 +62,12 @@ struct DeviceTraits {
 };
 
 // The work of one launch. The copies run first, and bring inputs from the mailbox or a GPU region
-// to the device. Then the segments run.
+// to the device. Then the quantizations fill pages of FP8, and then the segments run.
 struct LaunchWork {
   std::vector<Copy> copies;
   std::vector<Segment> segments;
   std::vector<BackwardSegment> backward_segments;
+  std::vector<Quantization> quantizations;
 };
 
 enum class Direction { kUpload, kDownload };

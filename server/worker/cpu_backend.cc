@@ -82,6 +82,7 @@ class CpuBackend final : public Backend {
     SpinBudget::OfProcess().AddComputing(threads_);
     const absl::Cleanup done = [this] { SpinBudget::OfProcess().AddComputing(-threads_); };
     ATTND_RETURN_IF_ERROR(CopyAll(work.copies));
+    if (!work.quantizations.empty()) attention_->Quantize(work.quantizations);
     if (!work.segments.empty()) ATTND_RETURN_IF_ERROR(attention_->Run(work.segments));
     if (!work.backward_segments.empty()) {
       ATTND_RETURN_IF_ERROR(attention_->RunBackward(work.backward_segments));

@@ -63,6 +63,8 @@ class Launcher {
     ATTND_RETURN_IF_ERROR(Record(begin_));
     ATTND_RETURN_IF_ERROR(
         CudaStatus(gpu::LaunchByteCopies(work.copies, stream_.get()), "fetching inputs"));
+    if (!work.quantizations.empty())
+      ATTND_RETURN_IF_ERROR(attention_->Quantize(work.quantizations));
     if (!work.segments.empty()) ATTND_RETURN_IF_ERROR(attention_->Run(work.segments));
     if (!work.backward_segments.empty()) {
       ATTND_RETURN_IF_ERROR(attention_->RunBackward(work.backward_segments));

@@ -39,7 +39,7 @@ TEST_P(OnDevice, ServerInfoDescribesTheDevice) {
   ASSERT_EQ(info.devices.size(), 1);
   EXPECT_EQ(info.devices[0].name, device());
   EXPECT_EQ(info.devices[0].kind, GetParam());
-  EXPECT_EQ(info.devices[0].max_head_dim, on_gpu() ? 256 : 512);
+  EXPECT_EQ(info.devices[0].max_head_dim, 576);
   EXPECT_EQ(info.limits.max_request_bytes, info.devices[0].memory_budget_bytes);
   PrintFigure(info.devices[0].description);
 }

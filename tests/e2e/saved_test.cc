@@ -1,4 +1,5 @@
 // The C++ client's saved contexts, and its caches through a restart of replicas that share a store.
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <csignal>
@@ -61,6 +62,32 @@ class SharedStore : public ::testing::Test {
   Mirror mirror_{{.layers = 2, .kv_heads = 2, .head_dim = 16, .value_dim = 8}};
   test::Random random_{3};
 };
+
+TEST_F(SharedStore, LatentsInFp8AreSavedAndAttendedToAsTheyAreRead) {
+  test::Case c = test::RandomCase({DType::kBFloat16, 1, 2, 70, 4, 1, 48, 32}, {.causal = true});
+  const client::CacheOptions options = {.kv_heads = 1,
+                                        .head_dim = 48,
+                                        .value_dim = 32,
+                                        .dtype = DType::kBFloat16,
+                                        .kv_dtype = DType::kFloat8E4M3,
+                                        .value_in_key = true};
+  client::Cache cache = client_->CreateCache(options).value();
+  EXPECT_TRUE(absl::IsInvalidArgument(cache.Append(0, {c.spec.k, c.k}, {c.spec.v, c.v}).status()));
+  ASSERT_EQ(cache.Append(0, {c.spec.k, c.k}, {}).status(), absl::OkStatus());
+  EXPECT_EQ(cache.Save("latents").value().spec.kv_dtype, DType::kFloat8E4M3);
+
+  client::Cache opened = client_->OpenCache("latents").value();
+  const client::LayerKeys keys = opened.Read(0).value();
+  EXPECT_FALSE(std::ranges::equal(keys.k.data(), c.k));
+  const client::TensorRef q = {c.spec.q, c.q};
+  const client::Result step = opened.Attend(0, {.q = q}).value();
+  for (const client::Request& request :
+       {client::Request{.q = q, .k = keys.k.ref(), .v = keys.v.ref(), .options = {.causal = true}},
+        client::Request{.q = q, .k = keys.k.ref(), .options = {.causal = true, .value_dim = 32}}}) {
+    EXPECT_TRUE(
+        std::ranges::equal(client_->Attention(request).value().out.data(), step.out.data()));
+  }
+}
 
 TEST_F(SharedStore, ASavedContextOpensOnEachReplicaAsAPrivateFork) {
   const client::SaveOptions save = {absl::Hours(1), {{"title", "A"}}, std::string("\0\xff", 2)};

@@ -56,10 +56,11 @@ void Fuzz(std::string_view rest) {
                absl::IsResourceExhausted(opened.status()));
     return;
   }
-  for (size_t i = 0; i < saved.layers.size(); ++i) {
-    Bytes k(layout->starts[2 * i + 1] - layout->starts[2 * i]);
-    FUZZ_CHECK(opened->cache->keys(i).Read(Role::kK, 0, k, false).ok());
-    FUZZ_CHECK(std::ranges::count(k, std::byte{0x3c}) == std::ssize(k));
+  for (size_t i = 0; i < layout->tensors.size(); ++i) {
+    const auto [layer, part] = layout->tensors[i];
+    Bytes held(layout->starts[i + 1] - layout->starts[i]);
+    FUZZ_CHECK(opened->cache->keys(layer).Read(part, 0, held, false).ok());
+    FUZZ_CHECK(std::ranges::count(held, std::byte{0x3c}) == std::ssize(held));
   }
   opened->cache->Truncate(saved.layers.front().length / 2).IgnoreError();
 }

@@ -10,8 +10,8 @@ endif()
 
 attnd_test(kernel_test
   SOURCES accuracy_conformance_test.cc backward_conformance_test.cc backward_test.cc band_test.cc
-          bits_conformance_test.cc conformance.cc cpu_test.cc dtype_test.cc problem_test.cc
-          reference_test.cc runs_test.cc
+          bits_conformance_test.cc conformance.cc cpu_test.cc dtype_test.cc fp8_test.cc
+          problem_test.cc reference_test.cc runs_test.cc
           dropout_conformance_test.cc load_conformance_test.cc mask_conformance_test.cc
           cpu/amx_test.cc
   LIBRARIES attnd_kernel_harness rapidcheck)

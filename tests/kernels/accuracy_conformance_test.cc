@@ -95,10 +95,29 @@ TEST_P(Conformance, EveryHeadDimIsAccurate) {
   for (const DType dtype : kDTypes) ExpectAccurate(RandomCase({dtype, 1, 130, 130, 1, 1, most}));
 }
 
+TEST_P(Conformance, WideHeadsAreAccurateWhereverTheyLie) {
+  uint64_t seed = 0;
+  for (const DType dtype : kDTypes) {
+    for (const auto& [d, dv] :
+         {std::pair{576, 512}, {512, 512}, {320, 256}, {64, 576}, {259, 301}}) {
+      if (!TakeNext()) continue;
+      ExpectAccurate(RandomCase({dtype, 2, 1, 2100, 20, 1, d, dv}, {}, ++seed));
+      ProblemSpec spec =
+          MakeSpec({dtype, 1, 70, 150, 4, 2, d, dv}, {.causal = true, .sinks = {1, 2, 3, 4}});
+      spec.mask = {DType::kBool, {70, 150}};
+      const Case c = RandomCase(spec, ++seed);
+      ExpectAccurate(c);
+      ExpectSameOverPages(c);
+      ExpectSameBits(c, RunDense(c),
+                     RunInParts(backend(), c, Layout::kUnaligned, Parts::kIsolated, seed));
+    }
+  }
+}
+
 TEST_P(Conformance, HeadDimsPastTheLimitAreRefused) {
   for (int32_t Segment::*dim : {&Segment::head_dim, &Segment::value_dim}) {
     Segment segment = Problem::Create(MakeSpec({}))->Segments(PlaceholderBuffers()).at(0);
-    segment.*dim = static_cast<int32_t>(GetParam().max_head_dim + 1);
+    segment.*dim = static_cast<int32_t>(kMaxHeadDim + 1);
     const absl::Status status = backend().Plan(segment).status();
     EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
     EXPECT_NE(status.message().find(std::to_string(segment.*dim)), std::string::npos) << status;

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnd/kernels/backward_segment.h"
+#include "attnd/kernels/fp8.h"
 #include "attnd/kernels/segment.h"
 #include "kernels/cpu/amx/tile_unit.h"
 
@@ -27,6 +28,7 @@ class Backend {
   virtual absl::Status Run(std::span<const Segment> segments) = 0;
   virtual absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const = 0;
   virtual absl::Status RunBackward(std::span<const BackwardSegment> segments) = 0;
+  virtual absl::Status Quantize(std::span<const Quantization> quantizations) = 0;
   // Aligned to kScratchAlignment. On the CPU, only pages that are touched take memory.
   virtual absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) = 0;
   // To or from the device.
@@ -35,6 +37,8 @@ class Backend {
 
 struct BackendKind {
   std::string name;
+  // The largest head dim of the backward pass and of the fast kernels. The forward pass takes
+  // kMaxHeadDim.
   int64_t max_head_dim = 0;
   // How many of the costly cases to run: one in `thinning`.
   int thinning = 1;

@@ -168,7 +168,7 @@ TEST(CpuBackward, RefusesWhatItCannotRun) {
   EXPECT_THAT(refusal([](S& s) { s.sequences = {1, 3}; }), HasSubstr("sequences: got [1, 3)"));
   EXPECT_THAT(refusal([](S& s) { s.scratch = nullptr; }), HasSubstr("scratch: got none"));
   EXPECT_THAT(refusal([](S& s) { s.sequences = {1, 2}; }), HasSubstr("scratch: got two parts"));
-  EXPECT_THAT(refusal([](S& s) { s.forward.head_dim = 513; }), HasSubstr("head dim: got 513"));
+  EXPECT_THAT(refusal([](S& s) { s.forward.head_dim = 577; }), HasSubstr("head dim: got 577"));
   EXPECT_THAT(refusal([](S& s) { s.forward.page_table.pages = &s.keys.begin; }),
               HasSubstr("page_table: got pages"));
 }

@@ -36,6 +36,11 @@ class CpuBackend final : public Backend {
     return cpu_->RunBackward(segments);
   }
 
+  absl::Status Quantize(std::span<const Quantization> quantizations) override {
+    cpu_->Quantize(quantizations);
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) override {
     void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -29,6 +29,11 @@ class CudaBackend final : public Backend {
     return CudaStatus(cudaDeviceSynchronize(), "running the kernels");
   }
 
+  absl::Status Quantize(std::span<const Quantization> quantizations) override {
+    ATTND_RETURN_IF_ERROR(cuda_->Quantize(quantizations));
+    return CudaStatus(cudaDeviceSynchronize(), "running the kernels");
+  }
+
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) override {
     void* memory = nullptr;
     ATTND_RETURN_IF_ERROR(CudaStatus(cudaMalloc(&memory, bytes), "allocating"));
@@ -45,7 +50,7 @@ class CudaBackend final : public Backend {
 
 BackendKind Kind(const char* name, bool force_portable) {
   return {.name = name,
-          .max_head_dim = CudaAttention::kMaxHeadDim,
+          .max_head_dim = CudaAttention::kMaxBackwardHeadDim,
           .is_gpu = true,
           .create = [force_portable]() -> absl::StatusOr<std::unique_ptr<Backend>> {
             int devices = 0;

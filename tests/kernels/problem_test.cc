@@ -59,7 +59,7 @@ TEST(Problem, RefusesDimensionsPastTheLimits) {
   ExpectRefused(MakeSpec({.heads = 0}), "heads (q.shape): got 0");
   ExpectRefused(MakeSpec({.kv_heads = 0}), "kv_heads (k.shape): got 0");
   ExpectRefused(MakeSpec({.head_dim = 0}), "head dim (q.shape): got 0");
-  ExpectRefused(MakeSpec({.value_dim = 513}), "head dim (v.shape): got 513");
+  ExpectRefused(MakeSpec({.value_dim = 577}), "head dim (v.shape): got 577");
   // The inputs are within the limit, and the output is not.
   ExpectRefused(MakeSpec({.batch = 1 << 20, .q_len = 1 << 20, .head_dim = 1, .value_dim = 512}),
                 "out.shape: got");

@@ -23,6 +23,9 @@ class FaultyBackend final : public Backend {
   absl::Status RunBackward(std::span<const BackwardSegment> segments) override {
     return cpu_->RunBackward(segments);
   }
+  absl::Status Quantize(std::span<const Quantization> quantizations) override {
+    return cpu_->Quantize(quantizations);
+  }
   absl::StatusOr<DeviceMemory> Allocate(int64_t bytes) override { return cpu_->Allocate(bytes); }
   absl::Status Copy(void* to, const void* from, int64_t bytes) override {
     return cpu_->Copy(to, from, bytes);

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ PROMPTS = [
     "The history of the printing press begins in the fifteenth century, when",
     "Here is how to bake bread:",
 ]
+TEXT = Path(__file__).parents[2] / "LICENSE"  # It never changes.
+PASSAGES, PASSAGE_TOKENS = 2, 1024
 torch.set_num_threads(1)  # Its spinning threads would starve the server.
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # All releases take that name.
@@ -70,3 +73,26 @@ def test_greedy_tokens_are_those_of_eager_attention(generate, resident):
     assert tokens.shape == (len(PROMPTS), TOKENS)
     assert tokens.tolist() == expected_tokens.tolist()
     torch.testing.assert_close(logits, expected_logits, rtol=1e-4, atol=1e-3)
+
+
+def test_an_fp8_cache_keeps_the_perplexity_within_a_percent():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.bfloat16, attn_implementation="attnd"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(TEXT.read_text(), return_tensors="pt").input_ids[0]
+    passages = ids[: PASSAGES * PASSAGE_TOKENS].view(PASSAGES, 1, PASSAGE_TOKENS)
+
+    @torch.no_grad()
+    def perplexity(kv_dtype):
+        losses = []
+        for passage in passages:
+            with attnd.transformers.Cache(model.config, kv_dtype=kv_dtype) as cache:
+                losses.append(model(passage, labels=passage, past_key_values=cache).loss)
+        return torch.stack(losses).mean().exp().item()
+
+    plain, fp8 = perplexity(None), perplexity("float8_e4m3fn")
+    print(f"perplexity: {plain:.3f} with a bfloat16 cache, and {fp8:.3f} with FP8")
+    assert fp8 != plain
+    assert abs(fp8 / plain - 1) < 0.01

@@ -80,3 +80,12 @@ def assert_holds(cache, client, length, layer=0, **options):
 
 def used_bytes(client):
     return sum(device.cache_used_bytes for device in client.info().devices)
+
+
+def as_stored_in_fp8(x):
+    """What an FP8 cache keeps of x, whose finite values are far from the ends of their range."""
+    wide = np.where(np.isfinite(x), x, np.nan).astype(np.float64)
+    largest = np.abs(np.nan_to_num(wide)).max(-1, keepdims=True, initial=2.0**-100)
+    scale = np.exp2(np.ceil(np.log2(largest / 448)))
+    codes = (wide / scale).astype(np.float32).astype(ml_dtypes.float8_e4m3fn)
+    return (codes.astype(np.float64) * scale).astype(np.float32).astype(x.dtype)

@@ -121,3 +121,29 @@ def test_an_administrator_sees_every_tenant_and_evicts(attnctl, server):
         assert listed("a")["tenant:search", True]["device_bytes"] == 0
         attnctl("caches", "--evict", saved["handle"], "--delete", token="root")
         assert listed("root").keys() == {("tenant:ads", False)}
+
+
+def test_latents_in_fp8_are_saved_and_read(attnctl, tmp_path):
+    np.savez(tmp_path / "in.npz", **{"layers.0.k": K, "layers.1.k": V[:, :5]})
+    flags = "--kv-dtype", "fp8", "--value-in-key", "48"
+    attnctl("saved", "save", "a", "--inputs", "in.npz", *flags)
+    assert "float8_e4m3fn" in attnctl("saved", "read", "a", "--out", "out.safetensors")
+    attnctl("saved", "save", "b", "--inputs", "out.safetensors", *flags[2:])
+    first, second = json.loads(attnctl("saved", "list", "--json"))["saved"]
+    assert first["spec"] == second["spec"] | {"kv_dtype": "float8_e4m3fn"}
+    assert (second["spec"]["value_in_key"], second["spec"]["value_dim"]) == (True, 48)
+    assert caches.as_stored_in_fp8(K).tobytes() in (tmp_path / "out.safetensors").read_bytes()
+    assert "no tensor 'layers.0.v'" in attnctl("saved", "save", "c", "--inputs", "in.npz", status=2)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run --random --verify --dtype fp8 --kv-heads 2 --q-scale 0.3 --v-scale 2,0.7",
+        "run --random --verify --kv-heads 1 --head-dim 576 --value-in-key 512 --q-len 20",
+        "load --workload decode --requests 8 --verify-sample 4 --warmup 0 --kv-dtype fp8",
+        "load --workload decode --requests 8 --verify-sample 4 --warmup 0 --value-in-key 96",
+    ],
+)
+def test_fp8_and_latents_pass_verification(attnctl, command):
+    assert "passed" in attnctl(*command.split())

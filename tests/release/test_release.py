@@ -3,7 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import checks
+import ml_dtypes
+import numpy as np
+import pytest
 from versions import RELEASE, TODAY
+
+import attnd
 
 # The released client runs only these tests. The others send the server nothing new, and are slow.
 TOPICS = "attend_many backward blocks cache cache_faults client ipc leases options pinning replicas"
@@ -37,6 +42,20 @@ def test_the_example_works_with_the_released_cpp_client(released_libraries, tmp_
 
 def test_the_example_works_with_todays_cpp_client(todays_libraries, tmp_path):
     checks.cpp_example(todays_libraries, TODAY, tmp_path)
+
+
+def test_the_released_server_refuses_fp8_and_latents_from_todays_client():
+    q = np.ones((1, 1, 1, 16), np.float32)
+    spec = dict(layers=1, kv_heads=1, head_dim=16, dtype="float32")
+    with RELEASE.serve() as (address, _), attnd.Client(address) as client:
+        client.create_cache(**spec, kv_dtype="float32", value_in_key=False).release()
+        for options in dict(kv_dtype="float8_e4m3fn"), dict(value_in_key=True):
+            with pytest.raises(attnd.Error, match="spec has a field numbered"):
+                client.create_cache(**spec, **options)
+        with pytest.raises(attnd.Error, match="options has a field numbered"):
+            client.attention(q, q, None, value_dim=8)
+        with pytest.raises(attnd.Error, match=r"q\.dtype: got 5"):
+            client.attention(*[q.astype(ml_dtypes.float8_e4m3fn)] * 3)
 
 
 def test_the_released_python_tests_pass_with_both_python_clients():

@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import grpc
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import xxhash
 
+from caches import as_stored_in_fp8
 from contexts import LARGE, filled, keys_of, number_of, replica, save
 from support import fails
 
@@ -80,6 +82,33 @@ def test_a_context_of_format_1_opens(folder):
                 assert np.array_equal(ours, given[:, np.concatenate(ranges)])
 
 
+@pytest.mark.parametrize("name", ["fp8", "latent"])
+def test_a_context_of_format_2_opens(folder, name):
+    """Both have the windows of the fixture of format 1. "latent" has the same k, and is FP8 too."""
+    shutil.copytree(FIXTURES / "format-2", folder.root)
+    with replica(folder) as reader, reader.client.open_cache(name) as cache:
+        assert cache.info().spec.value_in_key == (name == "latent")
+        for layer, ranges in enumerate([[range(200)], [range(3), range(187, 200)]]):
+            kept = cache.read(layer)
+            assert kept.ranges == ranges
+            k, v = map(as_stored_in_fp8, fixture_keys(layer, 200))
+            for ours, given in zip(kept, (k, k[..., :2] if name == "latent" else v), strict=True):
+                np.testing.assert_array_equal(ours, given[:, np.concatenate(ranges)], strict=True)
+
+
+def test_other_tools_read_fp8_as_the_manual_describes(folder):
+    with replica(folder) as writer, filled(writer.client, 1, kv_dtype="float8_e4m3fn") as cache:
+        cache.save("doc")
+        kept = cache.read(1)
+    tensors = dict(safetensors.deserialize(folder.read(*folder.objects())))
+    for name, values in zip(("layers.1.k", "layers.1.v"), kept, strict=True):
+        codes, scales = tensors[name], tensors[f"{name}_scale"]
+        assert (codes["dtype"], scales["dtype"]) == ("F8_E4M3", "F32")
+        codes = np.frombuffer(codes["data"], ml_dtypes.float8_e4m3fn).reshape(codes["shape"])
+        scales = np.frombuffer(scales["data"], np.float32).reshape(scales["shape"])
+        assert np.array_equal(codes.astype(np.float32) * scales, values[0])
+
+
 def flipped(file, at):
     return file[:at] + bytes([file[at] ^ 0x10]) + file[at:][1:]
 
@@ -113,7 +142,7 @@ def test_damage_is_data_loss_until_the_name_is_saved_again(store):
 @pytest.mark.parametrize(
     ("old", "new", "code", "message"),
     [
-        (b'"format_version":"1"', b'"format_version":"2"', Code.UNIMPLEMENTED, "a later version"),
+        (b'"format_version":"1"', b'"format_version":"3"', Code.UNIMPLEMENTED, "a later version"),
         (b'"length\\":150', b'"length\\":950', Code.DATA_LOSS, "makes no sense"),
     ],
 )

@@ -114,6 +114,23 @@ def test_forks_store_and_hold_their_shared_pages_once(store, window):
         assert new.metric(USED) < 1.1 * held
 
 
+def test_forks_in_fp8_borrow_their_scales_too(folder):
+    with replica(folder, *DRAINING) as old, replica(folder) as new:
+        with filled(old.client, 1, LARGE, kv_dtype="float8_e4m3fn") as document:
+            held, size = {}, document.info().resident_bytes
+            for number in range(3):
+                with document.fork() as fork:
+                    fork.append(1, *(x * 4**number for x in keys_of(number, 1, 70)))
+                    held[fork_by_hand(old.server, fork)] = fork.read(1)
+        stop(old.server)
+        for old_id, (k, v) in held.items():
+            resumed = call(new.server, "ResumeCache", dict(cache_id=old_id)).cache
+            request = dict(cache_id=resumed.cache_id, layer=1, first_token=LARGE - 100)
+            reply = call(new.server, "ReadCache", request)
+            assert (reply.k.data, reply.v.data) == (k[:, -170:].tobytes(), v[:, -170:].tobytes())
+        assert new.metric('attnd_store_bytes_total{direction="read"}') < 1.2 * size
+
+
 def test_a_cache_is_served_until_the_store_takes_it(s3, monkeypatch):
     with S3Proxy(s3.endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)

@@ -179,15 +179,15 @@ std::string AccuracyFailure(const Case& c, const Result& result, const AccuracyO
   if (c.max_out_error && report.out_error > *c.max_out_error) {
     return absl::StrFormat("%s\nout is off by %.3g, and this case allows %.3g; out[0] is %.9g",
                            c.Describe(), report.out_error, *c.max_out_error,
-                           ToFloats(c.spec.q.dtype, result.out)[0]);
+                           ToFloats(c.problem().out_spec().dtype, result.out)[0]);
   }
   return "";
 }
 
 std::string BitDifference(const Case& c, const Result& a, const Result& b) {
   const int64_t heads = c.spec.q.shape.rbegin()[1];
-  std::string difference =
-      TensorDifference("out", c.spec.q.dtype, a.out, b.out, heads, c.spec.v.shape.back());
+  std::string difference = TensorDifference("out", c.problem().out_spec().dtype, a.out, b.out,
+                                            heads, c.problem().out_spec().shape.back());
   if (difference.empty()) {
     difference = TensorDifference("lse", DType::kFloat32, std::as_bytes(std::span(a.lse)),
                                   std::as_bytes(std::span(b.lse)), heads, 1);

@@ -28,6 +28,11 @@ void AddAttentionFlags(CLI::App& command, AttentionOptions& options) {
   group.add_option("--dropout", options.dropout, "The probability that a weight is dropped");
   options.seed = 0;
   group.add_option("--dropout-seed", options.seed, "Decides which weights (default: 0)");
+  group.add_option("--value-in-key", options.value_dim, "Take this many first columns of k as v")
+      ->check(Count(kMaxHeadDim));
+  AddList(group, "--q-scale", options.q_scale, "For fp8: one, one a KV head, or [batch, kv_heads]");
+  AddList(group, "--k-scale", options.k_scale, "The same for k");
+  AddList(group, "--v-scale", options.v_scale, "The same for v");
 }
 
 }  // namespace
@@ -60,13 +65,21 @@ CLI::App& AddShapeFlags(CLI::App& command, RandomShape& shape) {
   group.add_option("--heads", shape.heads, "Query heads")->capture_default_str();
   group.add_option("--kv-heads", shape.kv_heads, "KV heads (default: --heads)");
   group.add_option("--head-dim", shape.head_dim, "Of q and k")->capture_default_str();
-  group.add_option("--value-dim", shape.value_dim, "Of v (default: --head-dim)");
+  group.add_option("--value-dim", shape.value_dim, "Of v (default: --head-dim)")
+      ->excludes(command.get_option("--value-in-key"));
   group.add_option("--seed", shape.seed, "Of the values")->capture_default_str();
   // A ragged batch has its own lengths.
   for (const char* length : {"--batch", "--q-len", "--kv-len"}) {
     group.get_option(length)->excludes(command.get_option("--cu-seqlens-q"));
   }
   return group;
+}
+
+void AddKvDTypeFlag(CLI::App& command, std::optional<DType>& kv_dtype, const char* help) {
+  command
+      .add_option_function<std::string>(
+          "--kv-dtype", [&](const std::string& name) { kv_dtype = ParseDType(name); }, help)
+      ->check(CLI::IsMember({"fp8", "float8_e4m3fn"}));
 }
 
 void AddSecurityFlags(CLI::App& command, client::ClientOptions& options) {
@@ -97,7 +110,8 @@ void AddRequestFlags(CLI::App& command, InputOptions& inputs, client::CallOption
       .add_option_function<std::string>(
           "--dtype", [&](const std::string& name) { inputs.dtype = ParseDType(name); },
           "Of q, k and v (default: that of the files, or bf16)")
-      ->check(CLI::IsMember({"bf16", "fp16", "fp32", "bfloat16", "float16", "float32"}));
+      ->check(CLI::IsMember(
+          {"bf16", "fp16", "fp32", "fp8", "bfloat16", "float16", "float32", "float8_e4m3fn"}));
   AddChoice(
       command, "--transport", call.transport,
       {{"auto", Transport::kAuto}, {"unary", Transport::kUnary}, {"stream", Transport::kStream}},

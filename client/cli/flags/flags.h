@@ -21,6 +21,7 @@ void AddCachesFlags(CLI::App& command, CachesOptions& options);
 std::vector<CLI::App*> AddSavedCommands(CLI::App& saved, SavedOptions& options);
 
 // Several commands share these flags.
+void AddKvDTypeFlag(CLI::App& command, std::optional<DType>& kv_dtype, const char* help);
 void AddSecurityFlags(CLI::App& command, client::ClientOptions& options);
 void AddRequestFlags(CLI::App& command, InputOptions& inputs, client::CallOptions& call,
                      client::ClientOptions& connection);

@@ -38,6 +38,7 @@ void AddWorkloadFlags(CLI::App& command, LoadOptions& options) {
   group.add_option("--decode-steps", options.decode_steps, "Steps before a cache is cut back")
       ->check(Count(1 << 20))
       ->capture_default_str();
+  AddKvDTypeFlag(group, options.inputs.kv_dtype, "Keep the caches of decode in this");
   group.add_flag_callback(
       "--nondeterministic", [&] { options.deterministic = false; },
       "Let a GPU sum a backward request's dq in any order");
@@ -125,7 +126,7 @@ void FinishLoadFlags(const CLI::App& command, LoadOptions& options) {
     if (!given("--kv-len")) options.inputs.random->kv_len = 1024;
     if (!given("--max-in-flight")) options.max_in_flight = 16;  // Each has a cache.
   } else {
-    refuse({"--decode-steps"}, "only for --workload decode");
+    refuse({"--decode-steps", "--kv-dtype"}, "only for --workload decode");
   }
   if (!options.open_loop()) {
     refuse({"--arrivals", "--max-in-flight", "--max-lag"}, "only with --rate or --search");

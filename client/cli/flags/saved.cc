@@ -25,6 +25,10 @@ std::vector<CLI::App*> AddSavedCommands(CLI::App& saved, SavedOptions& options) 
       *save, "--dtype", options.dtype,
       {{"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}, {"fp32", DType::kFloat32}},
       "Convert them to this");
+  AddKvDTypeFlag(*save, options.kv_dtype, "Have the server keep them in this");
+  save->add_option("--value-in-key", options.value_in_key,
+                   "Take this many first columns of each k as its v. The file then has no v")
+      ->check(Count(kMaxHeadDim));
   save->add_option_function<double>(
           "--ttl", [&options](double seconds) { options.save.ttl = absl::Seconds(seconds); },
           "The context ends after this long (default: never)")

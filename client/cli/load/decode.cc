@@ -11,8 +11,9 @@
 namespace attnd::cli {
 namespace {
 
-// Returns a range of tokens of a tensor whose batch is 1.
+// Returns a range of tokens of a tensor whose batch is 1. An absent v stays absent.
 client::TensorRef Tokens(const client::TensorRef& tensor, int64_t first, int64_t count) {
+  if (tensor.spec.shape.empty()) return tensor;
   const size_t token_bytes = tensor.data.size() / tensor.spec.shape[1];
   client::TensorRef part = {tensor.spec,
                             tensor.data.subspan(first * token_bytes, count * token_bytes)};
@@ -30,12 +31,13 @@ class DecodeWorkload : public Workload {
  public:
   // `whole` holds the queries of all steps, and the keys of the prompt and of all steps.
   DecodeWorkload(Inputs whole, client::StepOptions options, int64_t prompt_tokens,
-                 int64_t step_tokens, int steps)
+                 int64_t step_tokens, int steps, std::optional<DType> kv_dtype)
       : whole_(std::move(whole)),
         options_(std::move(options)),
         prompt_tokens_(prompt_tokens),
         step_tokens_(step_tokens),
-        steps_(steps) {}
+        steps_(steps),
+        kv_dtype_(kv_dtype) {}
 
   std::vector<RequestKind> Kinds() const override {
     const client::Request first = RequestFor({});
@@ -76,10 +78,11 @@ class DecodeWorkload : public Workload {
     Answer answer = {.input = std::exchange(generation.step, steps_)};
     const client::Request& all = whole_.request();
     const int64_t generated = answer.input * step_tokens_;
-    const client::Step step = {.q = Tokens(all.q, generated, step_tokens_),
-                               .k = Tokens(all.k, prompt_tokens_ + generated, step_tokens_),
-                               .v = Tokens(all.v, prompt_tokens_ + generated, step_tokens_),
-                               .options = options_};
+    client::Step step = {.q = Tokens(all.q, generated, step_tokens_),
+                         .k = Tokens(all.k, prompt_tokens_ + generated, step_tokens_),
+                         .v = Tokens(all.v, prompt_tokens_ + generated, step_tokens_),
+                         .options = options_};
+    if (all.options.value_dim != 0) step.v.reset();
     ATTND_ASSIGN_OR_RETURN(answer.result, generation.cache->Attend(/*layer=*/0, step, call));
     generation.step = answer.input + 1;
     return answer;
@@ -111,12 +114,15 @@ class DecodeWorkload : public Workload {
       const client::Request& all = whole_.request();
       ATTND_ASSIGN_OR_RETURN(
           client::Cache fresh,
-          generation.client->CreateCache({.kv_heads = static_cast<int>(all.k.spec.shape[2]),
-                                          .head_dim = static_cast<int>(all.k.spec.shape[3]),
-                                          .value_dim = static_cast<int>(all.v.spec.shape[3]),
-                                          .dtype = all.k.spec.dtype,
-                                          .reserve_tokens = all.k.spec.shape[1]},
-                                         call));
+          generation.client->CreateCache(
+              {.kv_heads = static_cast<int>(all.k.spec.shape[2]),
+               .head_dim = static_cast<int>(all.k.spec.shape[3]),
+               .value_dim = static_cast<int>(whole_.problem().out_spec().shape[3]),
+               .dtype = all.k.spec.dtype,
+               .reserve_tokens = all.k.spec.shape[1],
+               .kv_dtype = kv_dtype_,
+               .value_in_key = all.options.value_dim != 0},
+              call));
       if (prompt_tokens_ > 0) {
         ATTND_RETURN_IF_ERROR(fresh
                                   .Append(/*layer=*/0, Tokens(all.k, 0, prompt_tokens_),
@@ -134,6 +140,7 @@ class DecodeWorkload : public Workload {
   const int64_t prompt_tokens_;
   const int64_t step_tokens_;
   const int steps_;
+  const std::optional<DType> kv_dtype_;
   std::vector<Generation> generations_;  // Each belongs to its caller's thread.
 };
 
@@ -157,9 +164,10 @@ absl::StatusOr<std::unique_ptr<Workload>> MakeDecode(const InputOptions& inputs,
   whole.random->q_len = steps * shape.q_len;
   whole.random->kv_len = prompt_tokens + whole.random->q_len;
   ATTND_ASSIGN_OR_RETURN(Inputs drawn, Inputs::Create(whole));
-  ATTND_ASSIGN_OR_RETURN(auto options, client::StepOptions::From(drawn.request().options));
+  whole.attention.value_dim = 0;  // The cache knows it.
+  ATTND_ASSIGN_OR_RETURN(auto options, client::StepOptions::From(whole.attention));
   return std::make_unique<DecodeWorkload>(std::move(drawn), std::move(options), prompt_tokens,
-                                          shape.q_len, steps);
+                                          shape.q_len, steps, inputs.kv_dtype);
 }
 
 }  // namespace attnd::cli

@@ -41,7 +41,8 @@ inline Json Describe(const TensorSpec& spec) {
 }
 
 inline Json Describe(const ProblemSpec& spec) {
-  Json inputs = {{"q", Describe(spec.q)}, {"k", Describe(spec.k)}, {"v", Describe(spec.v)}};
+  Json inputs = {{"q", Describe(spec.q)}, {"k", Describe(spec.k)}};
+  if (spec.options.value_dim == 0) inputs["v"] = Describe(spec.v);
   if (spec.bias) inputs["bias"] = Describe(*spec.bias);
   if (spec.mask) inputs["mask"] = Describe(*spec.mask);
   return inputs;

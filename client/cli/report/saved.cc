@@ -45,12 +45,14 @@ Json DescribeSaved(const client::SavedContext& saved) {
     }
     layers.push_back(std::move(layer));
   }
-  const Json spec = {{"layers", layers},
-                     {"kv_heads", saved.spec.kv_heads},
-                     {"head_dim", saved.spec.head_dim},
-                     {"value_dim", saved.spec.value_dim},
-                     {"dtype", Name(saved.spec.dtype)},
-                     {"rollback_tokens", saved.spec.rollback_tokens}};
+  Json spec = {{"layers", layers},
+               {"kv_heads", saved.spec.kv_heads},
+               {"head_dim", saved.spec.head_dim},
+               {"value_dim", saved.spec.value_dim},
+               {"dtype", Name(saved.spec.dtype)},
+               {"rollback_tokens", saved.spec.rollback_tokens}};
+  if (saved.spec.kv_dtype) spec["kv_dtype"] = Name(*saved.spec.kv_dtype);
+  if (saved.spec.value_in_key) spec["value_in_key"] = true;
   return {{"name", saved.name},
           {"version", saved.version},
           {"spec", spec},
@@ -70,8 +72,9 @@ std::string SavedTable(const std::string& title,
                  .ends_with_text = true};
   for (const client::SavedContext& saved : contexts) {
     const int64_t tokens = saved.lengths.empty() ? 0 : std::ranges::max(saved.lengths);
-    table.rows.push_back({Name(saved.spec.dtype), absl::StrCat(saved.spec.layers),
-                          absl::StrCat(tokens), SizeCell(saved.bytes), TimeCell(saved.saved_at),
+    table.rows.push_back({Name(saved.spec.kv_dtype.value_or(saved.spec.dtype)),
+                          absl::StrCat(saved.spec.layers), absl::StrCat(tokens),
+                          SizeCell(saved.bytes), TimeCell(saved.saved_at),
                           TimeCell(saved.expires_at), saved.name});
   }
   const bool durable = std::ranges::all_of(contexts, &client::SavedContext::durable);

@@ -17,11 +17,14 @@ std::string Bytes(Number bytes) {
 }
 
 std::string RequestRows(const ProblemSpec& spec) {
-  return absl::StrCat(spec.options.causal ? "Request (causal)\n" : "Request\n",
-                      Row("q", FormatSpec(spec.q)), Row("k", FormatSpec(spec.k)),
-                      Row("v", FormatSpec(spec.v)),
-                      spec.bias ? Row("bias", FormatSpec(*spec.bias)) : "",
-                      spec.mask ? Row("mask", FormatSpec(*spec.mask)) : "");
+  return absl::StrCat(
+      spec.options.causal ? "Request (causal)\n" : "Request\n", Row("q", FormatSpec(spec.q)),
+      Row("k", FormatSpec(spec.k)),
+      Row("v", spec.options.value_dim == 0
+                   ? FormatSpec(spec.v)
+                   : absl::StrCat("the first ", spec.options.value_dim, " columns of k")),
+      spec.bias ? Row("bias", FormatSpec(*spec.bias)) : "",
+      spec.mask ? Row("mask", FormatSpec(*spec.mask)) : "");
 }
 
 std::string StageRows(const client::Timing& timing) {

@@ -30,7 +30,7 @@ ProblemSpec SpecOf(const client::Request& request) {
 
 bool IsValidWithHeadsFirst(ProblemSpec spec) {
   for (TensorSpec* tensor : {&spec.q, &spec.k, &spec.v}) {
-    std::swap(tensor->shape[1], tensor->shape[2]);
+    if (!tensor->shape.empty()) std::swap(tensor->shape[1], tensor->shape[2]);
   }
   return Problem::Create(std::move(spec)).ok();
 }

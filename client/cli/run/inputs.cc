@@ -5,6 +5,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
+#include "attnd/kernels/fp8.h"
 #include "attnd/kernels/status_macros.h"
 #include "client/cli/run/ambiguities.h"
 #include "client/cli/tensor_io/file_io.h"
@@ -27,11 +28,25 @@ ProblemSpec RandomSpec(const RandomShape& shape, DType dtype, const AttentionOpt
   };
   const int64_t kv_len = shape.kv_len.value_or(shape.q_len);
   const int64_t kv_heads = shape.kv_heads.value_or(shape.heads);
-  return {
-      .q = spec(options.cu_seqlens_q, shape.q_len, shape.heads, shape.head_dim),
-      .k = spec(options.cu_seqlens_k, kv_len, kv_heads, shape.head_dim),
-      .v = spec(options.cu_seqlens_k, kv_len, kv_heads, shape.value_dim.value_or(shape.head_dim)),
-      .options = options};
+  return {.q = spec(options.cu_seqlens_q, shape.q_len, shape.heads, shape.head_dim),
+          .k = spec(options.cu_seqlens_k, kv_len, kv_heads, shape.head_dim),
+          .v = options.value_dim != 0 ? TensorSpec()
+                                      : spec(options.cu_seqlens_k, kv_len, kv_heads,
+                                             shape.value_dim.value_or(shape.head_dim)),
+          .options = options};
+}
+
+void RoundAsFp8Cache(client::Tensor& tensor) {
+  const auto& [dtype, shape] = tensor.spec();
+  uint8_t codes[kMaxHeadDim];
+  float scale = 0;
+  for (auto rest = tensor.mutable_data(); !rest.empty();
+       rest = rest.subspan(shape.back() * SizeOf(dtype))) {
+    const Quantization row = {rest.data(), codes, &scale, 1, static_cast<int16_t>(shape.back()),
+                              dtype};
+    QuantizeOnHost(row);
+    WidenOnHost(row, rest.data());
+  }
 }
 
 absl::Status AddRandom(const RandomShape& shape, const InputOptions& options, Tensors& tensors) {
@@ -41,7 +56,10 @@ absl::Status AddRandom(const RandomShape& shape, const InputOptions& options, Te
   std::mt19937_64 random(shape.seed);
   ATTND_ASSIGN_OR_RETURN(tensors["q"], DrawTensor(spec.q, "q", random));
   ATTND_ASSIGN_OR_RETURN(tensors["k"], DrawTensor(spec.k, "k", random));
+  if (options.kv_dtype) RoundAsFp8Cache(tensors["k"]);
+  if (options.attention.value_dim != 0) return absl::OkStatus();
   ATTND_ASSIGN_OR_RETURN(tensors["v"], DrawTensor(spec.v, "v", random));
+  if (options.kv_dtype) RoundAsFp8Cache(tensors["v"]);
   return absl::OkStatus();
 }
 
@@ -90,6 +108,7 @@ absl::StatusOr<std::string> ToWireLayout(const InputOptions& options, Tensors& t
   const bool ragged = IsRagged(options.attention);
   std::string q_layout;
   for (const std::string name : {"q", "k", "v"}) {
+    if (!tensors.contains(name)) continue;
     client::Tensor& tensor = tensors[name];
     const absl::StatusOr<std::string> layout = FileLayout(tensor.spec(), options.layout, ragged);
     if (!layout.ok()) return PrefixError(name, layout.status());
@@ -126,8 +145,8 @@ absl::StatusOr<Inputs> Inputs::Create(const InputOptions& options) {
     ATTND_RETURN_IF_ERROR(
         PrefixError(source.path, AddSource(role, source, options.dtype, tensors)));
   }
-  for (const char* name : {"q", "k", "v"}) {
-    if (tensors.contains(name)) continue;
+  for (const std::string name : {"q", "k", "v"}) {
+    if (tensors.contains(name) || (name == "v" && options.attention.value_dim != 0)) continue;
     return absl::InvalidArgumentError(absl::StrCat(
         name, " is missing: pass --q, --k and --v, an --inputs file that holds them, or --random"));
   }

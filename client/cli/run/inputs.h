@@ -41,6 +41,8 @@ struct InputOptions {
   // files keep their dtype and random inputs are bfloat16.
   std::optional<DType> dtype;
   AttentionOptions attention;
+  // If this is FP8, random k and v are values that a cache in FP8 keeps as they are.
+  std::optional<DType> kv_dtype;
 };
 
 // Draws a tensor from the standard normal distribution. An error's message calls it `name`.

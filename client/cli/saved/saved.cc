@@ -12,7 +12,7 @@ namespace {
 
 absl::Status SaveFromFile(const client::Client& client, SavedReport& report) {
   const SavedOptions& options = report.options;
-  ATTND_ASSIGN_OR_RETURN(client::Cache cache, UploadContext(client, options.path, options.dtype));
+  ATTND_ASSIGN_OR_RETURN(client::Cache cache, UploadContext(client, options));
   ATTND_ASSIGN_OR_RETURN(report.contexts.emplace_back(), cache.Save(options.name, options.save));
   return absl::OkStatus();
 }
@@ -29,6 +29,7 @@ absl::Status ReadIntoFile(const client::Client& client, SavedReport& report) {
   std::vector<client::LayerKeys> layers;
   for (int layer = 0; layer < report.contexts[0].spec.layers; ++layer) {
     ATTND_ASSIGN_OR_RETURN(layers.emplace_back(), cache.Read(layer));
+    if (report.contexts[0].spec.value_in_key) layers.back().v = {};
     report.ranges.push_back(layers.back().ranges);
   }
   return WriteContext(layers, *file);

@@ -16,6 +16,8 @@ struct SavedOptions {
   std::string name;
   std::string path;  // The file to save from, or to read into.
   std::optional<DType> dtype;
+  std::optional<DType> kv_dtype;
+  int value_in_key = 0;  // If positive, v is this many first columns of k.
   client::SaveOptions save;
 };
 

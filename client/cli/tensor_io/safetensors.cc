@@ -22,9 +22,10 @@ struct TypeName {
   std::optional<DType> dtype;
   int integer_bytes = 0;
 };
-constexpr std::array<TypeName, 13> kTypeNames = {{{"F32", DType::kFloat32},
+constexpr std::array<TypeName, 14> kTypeNames = {{{"F32", DType::kFloat32},
                                                   {"F16", DType::kFloat16},
                                                   {"BF16", DType::kBFloat16},
+                                                  {"F8_E4M3", DType::kFloat8E4M3},
                                                   {"BOOL", DType::kBool},
                                                   {"F64", std::nullopt},
                                                   {"I8", std::nullopt, 1},

@@ -49,7 +49,7 @@ absl::StatusOr<Result> Cache::Attend(int layer, const Step& step, const CallOpti
 
 absl::StatusOr<Stats> Cache::Append(int layer, const TensorRef& k, const TensorRef& v,
                                     const CallOptions& options) {
-  ATTND_ASSIGN_OR_RETURN(Result result, Attend(layer, {.k = k, .v = v}, options));
+  ATTND_ASSIGN_OR_RETURN(Result result, Attend(layer, AppendOf(k, v), options));
   return std::move(result.stats);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
@@ -36,6 +37,18 @@ absl::StatusOr<Tensor> JoinPart(const char* name, Part part, TensorSpec spec,
     next += data.size();
   }
   return whole;
+}
+
+absl::StatusOr<Tensor> FirstColumns(const Tensor& tensor, int64_t columns) {
+  TensorSpec spec = tensor.spec();
+  const int64_t whole = std::exchange(spec.shape.back(), columns) * SizeOf(spec.dtype);
+  const int64_t kept = columns * SizeOf(spec.dtype);
+  if (kept <= 0 || kept > whole) return BadReply("value_dim: it is no part of head_dim");
+  ATTND_ASSIGN_OR_RETURN(Tensor part, Tensor::Allocate(std::move(spec), "v"));
+  for (int64_t row = 0; row < std::ssize(tensor.data()) / whole; ++row) {
+    std::memcpy(&part.mutable_data()[row * kept], &tensor.data()[row * whole], kept);
+  }
+  return part;
 }
 
 // Live caches differ between replicas. So these calls go to the first replica that answers, even
@@ -97,8 +110,9 @@ absl::StatusOr<LayerKeys> JoinKeys(const CacheOptions& cache, int layer,
   LayerKeys keys;
   ATTND_ASSIGN_OR_RETURN(keys.k,
                          JoinPart("k", &v1::ReadCacheResponse::k, spec(shape.head_dim), replies));
-  ATTND_ASSIGN_OR_RETURN(keys.v,
-                         JoinPart("v", &v1::ReadCacheResponse::v, spec(shape.value_dim), replies));
+  ATTND_ASSIGN_OR_RETURN(keys.v, cache.value_in_key ? FirstColumns(keys.k, shape.value_dim)
+                                                    : JoinPart("v", &v1::ReadCacheResponse::v,
+                                                               spec(shape.value_dim), replies));
   for (const v1::ReadCacheResponse& reply : replies) {
     if (keys.ranges.empty() || keys.ranges.back().end != reply.first_token()) {
       keys.ranges.push_back({.first = reply.first_token()});

@@ -88,6 +88,10 @@ v1::CreateCacheRequest ToCreateRequest(const CacheOptions& options) {
   SetShape(first, spec);
   spec.set_dtype(ToDataType(options.dtype));
   spec.set_rollback_tokens(options.rollback_tokens);
+  // An older server refuses these two, so a plain cache leaves them out.
+  if (options.kv_dtype.value_or(options.dtype) != options.dtype)
+    spec.set_kv_dtype(ToDataType(options.kv_dtype.value()));
+  spec.set_value_in_key(options.value_in_key);
   request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
   request.set_reserve_tokens(options.reserve_tokens);
   return request;
@@ -104,7 +108,9 @@ absl::StatusOr<CacheOptions> ToCacheOptions(const v1::CacheSpec& spec) {
                           .head_dim = spec.head_dim(),
                           .value_dim = spec.value_dim(),
                           .dtype = *dtype,
-                          .rollback_tokens = spec.rollback_tokens()};
+                          .rollback_tokens = spec.rollback_tokens(),
+                          .kv_dtype = FromDataType(spec.kv_dtype()),
+                          .value_in_key = spec.value_in_key()};
   for (const v1::LayerSpec& layer : spec.layers()) {
     options.windows.push_back(
         {layer.has_window() ? layer.window() : kUnbounded, layer.sink_tokens()});
@@ -127,7 +133,11 @@ CacheInfo ToCacheInfo(const v1::CacheInfo& info) {
 
 absl::Status CheckStep(const CacheOptions& cache, int layer, const Step& step, int64_t rows) {
   ATTND_RETURN_IF_ERROR(CheckRange("layer", layer, 0, cache.layers - 1));
-  if (step.k.has_value() != step.v.has_value()) {
+  if (cache.value_in_key && step.v) {
+    return absl::InvalidArgumentError(
+        "v: got a tensor, expected none, since this cache's v is a part of its k (value_in_key)");
+  }
+  if (!cache.value_in_key && step.k.has_value() != step.v.has_value()) {
     return absl::InvalidArgumentError("k and v: got one, expected both or neither");
   }
   if (!step.q && !step.k) {
@@ -139,6 +149,8 @@ absl::Status CheckStep(const CacheOptions& cache, int layer, const Step& step, i
   if (step.k) {
     ATTND_RETURN_IF_ERROR(
         CheckTokens("k", *step.k, cache.dtype, rows, shape.kv_heads, shape.head_dim));
+  }
+  if (step.v) {
     ATTND_RETURN_IF_ERROR(
         CheckTokens("v", *step.v, cache.dtype, rows, shape.kv_heads, shape.value_dim));
     if (step.v->spec.shape[1] != NewTokens(step)) {

@@ -28,6 +28,11 @@ absl::Status CheckStep(const CacheOptions& cache, int layer, const Step& step, i
 // Returns how many tokens a checked step appends.
 inline int64_t NewTokens(const Step& step) { return step.k ? step.k->spec.shape[1] : 0; }
 
+// Returns the step that Append() makes.
+inline Step AppendOf(const TensorRef& k, const TensorRef& v) {
+  return {.k = k, .v = v.spec.shape.empty() ? std::nullopt : std::optional(v)};
+}
+
 // Converts a checked step. The caller then fills in the header's `cache`.
 WireRequest ToWireRequest(const CacheOptions& cache, int layer, const Step& step, Priority priority,
                           int64_t rows = 1);

@@ -190,6 +190,10 @@ absl::StatusOr<WireRequest> CutRequest(WireRequest request, const Problem& probl
   for (const auto list : kPerHeadOptions) {
     CutList(options.*list, layout.q.heads(), part.sequences, layout.HeadsOf(part));
   }
+  for (const auto list : kPerKvHeadOptions) {
+    if ((options.*list).size() > 1)
+      CutList(options.*list, layout.k.heads(), part.sequences, part.kv_heads);
+  }
   for (std::vector<int64_t>* ends : {&options.cu_seqlens_q, &options.cu_seqlens_k}) {
     CutList(*ends, 1, {part.sequences.begin, part.sequences.end + 1}, {0, 1});
     for (auto end = ends->rbegin(); end != ends->rend(); ++end) *end -= ends->front();

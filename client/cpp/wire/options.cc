@@ -1,5 +1,7 @@
 #include "client/cpp/wire/options.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 
 namespace attnd::client {
@@ -41,6 +43,10 @@ v1::AttentionOptions ToMessage(const AttentionOptions& options) {
     to.set_first_sequence(options.first_sequence);
     to.set_first_head(options.first_head);
   }
+  to.set_value_dim(options.value_dim);
+  add(to.mutable_q_scale(), options.q_scale);
+  add(to.mutable_k_scale(), options.k_scale);
+  add(to.mutable_v_scale(), options.v_scale);
   return to;
 }
 
@@ -60,6 +66,11 @@ absl::StatusOr<StepOptions> StepOptions::From(const AttentionOptions& options) {
   if (options.dropout != 0) {
     return absl::InvalidArgumentError(absl::StrCat(
         "dropout: got ", options.dropout, ", expected 0, since a cache has no backward pass"));
+  }
+  const auto given = [&](auto list) { return !(options.*list).empty(); };
+  if (options.value_dim != 0 || std::ranges::any_of(kPerKvHeadOptions, given)) {
+    return absl::InvalidArgumentError(
+        "options: got value_dim or a scale for FP8, expected none in a step on a cache");
   }
   auto step = CommonOptions<StepOptions>(options);
   if (!options.q_offset.empty()) step.q_offset = options.q_offset[0];

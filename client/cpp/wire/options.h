@@ -15,6 +15,9 @@ inline constexpr std::array kPerSequenceOptions = {&AttentionOptions::q_offset,
 // These hold rows of one value for each head: no row, one for all sequences, or one for each.
 inline constexpr std::array kPerHeadOptions = {&AttentionOptions::alibi_slopes,
                                                &AttentionOptions::sinks};
+// These hold such rows for the KV heads, or else one value for all.
+inline constexpr std::array kPerKvHeadOptions = {
+    &AttentionOptions::q_scale, &AttentionOptions::k_scale, &AttentionOptions::v_scale};
 
 v1::AttentionOptions ToMessage(const AttentionOptions& options);
 v1::AttentionOptions ToMessage(const StepOptions& options);

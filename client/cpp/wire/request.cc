@@ -14,7 +14,7 @@ WireRequest WithForwardInputs(const Request& request, Priority priority) {
   WireRequest wire;
   wire.AddInput(v1::TENSOR_ROLE_Q, request.q);
   wire.AddInput(v1::TENSOR_ROLE_K, request.k);
-  wire.AddInput(v1::TENSOR_ROLE_V, request.v);
+  if (request.options.value_dim == 0) wire.AddInput(v1::TENSOR_ROLE_V, request.v);
   if (request.bias) wire.AddInput(v1::TENSOR_ROLE_BIAS, *request.bias);
   if (request.mask) wire.AddInput(v1::TENSOR_ROLE_MASK, *request.mask);
   *wire.header.mutable_options() = ToMessage(request.options);

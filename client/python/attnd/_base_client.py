@@ -1,5 +1,7 @@
 """The logic that Client and AsyncClient share."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -92,8 +94,8 @@ class BaseClient:
 
         Args:
             shape: Its axes.
-            dtype: float32, float16, bfloat16 or bool. One of PyTorch's makes a tensor on the CPU,
-                and a name or one of NumPy's a NumPy array.
+            dtype: float32, float16, bfloat16, float8_e4m3fn or bool. One of PyTorch's makes a
+                tensor on the CPU, and a name or one of NumPy's a NumPy array.
         """
         if self._shared is None:
             message = "empty() needs a client with shared_memory=True"
@@ -122,7 +124,7 @@ class BaseClient:
         )
 
     async def _attention(
-        self, q: Array, k: Array, v: Array, options: Mapping[str, Any], timeout: float | None
+        self, q: Array, k: Array, v: Array | None, options: Mapping[str, Any], timeout: float | None
     ) -> Result[Any]:
         reply, retries = await self._send(dict(q=q, k=k, v=v), options, timeout)
         return reply.to_result(q, retries)
@@ -134,7 +136,7 @@ class BaseClient:
         return reply.to_gradients(tensors["q"], retries)
 
     async def _send(
-        self, tensors: Mapping[str, Array], options: Mapping[str, Any], timeout: float | None
+        self, tensors: Mapping[str, Any], options: Mapping[str, Any], timeout: float | None
     ) -> tuple[Reply, int]:
         request = _request.stateless(tensors, options, cuda_ipc=self._connection.settings.cuda_ipc)
         deadline = self._deadline(timeout)
@@ -148,7 +150,7 @@ class BaseClient:
         return await _attend.send(self._connections, request, deadline)
 
     def _block_request(
-        self, q: Array, k: Array, v: Array, options: Mapping[str, Any]
+        self, q: Array, k: Array, v: Array | None, options: Mapping[str, Any]
     ) -> _request.WireRequest:
         if options.get("transport") == "unary":
             raise invalid("transport", "'unary'", "'stream' or 'auto', since blocks are streamed")

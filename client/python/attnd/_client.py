@@ -68,7 +68,7 @@ class Client(BaseClient):
         self,
         q: ArrayT,
         k: Array,
-        v: Array,
+        v: Array | None,
         *,
         timeout: float | None = None,
         **options: Unpack[Options],
@@ -76,9 +76,10 @@ class Client(BaseClient):
         """Computes softmax(scale * q k^T) v on the server. Autograd doesn't follow it.
 
         Args:
-            q: [batch, q_len, heads, d], in float32, float16 or bfloat16.
+            q: [batch, q_len, heads, d], in float32, float16, bfloat16 or float8_e4m3fn. For the
+                last of these, out is bfloat16.
             k: [batch, kv_len, kv_heads, d], in q's dtype. kv_heads divides heads.
-            v: [batch, kv_len, kv_heads, dv], in q's dtype.
+            v: [batch, kv_len, kv_heads, dv], in q's dtype. None with the option value_dim.
             timeout: Seconds for the whole call, retries included. Defaults to the client's.
             **options: attnd.Options describes them.
         """
@@ -117,7 +118,7 @@ class Client(BaseClient):
         self,
         q: ArrayT,
         k: Array,
-        v: Array,
+        v: Array | None,
         *,
         timeout: float | None = None,
         **options: Unpack[Options],
@@ -141,6 +142,9 @@ class Client(BaseClient):
             head_dim: Of q and k. One value, or one for each layer.
             dtype: float32, float16 or bfloat16: the name, or a dtype of NumPy or PyTorch.
             value_dim: Of v. One value, or one for each layer. Defaults to head_dim.
+            kv_dtype: With float8_e4m3fn, the server rounds K and V to FP8 as it appends, which
+                about halves their memory. Steps and read() still use `dtype`.
+            value_in_key: Makes v the first value_dim columns of k. Steps then give no v.
             window: One value, or one for each layer. A query sees this many keys before its own,
                 and the layer frees those further back. None, the default, keeps all.
             sink_tokens: One value, or one for each layer: first keys that outlast the window.

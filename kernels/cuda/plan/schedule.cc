@@ -122,7 +122,7 @@ double KeyBytes(std::span<const Piece> pieces, const Kernel& kernel) {
   for (const Piece& piece : pieces) {
     const Segment& s = piece.segment;
     bytes += 1.0 * s.sequences.size() * s.kv_heads * piece.tiles * kernel.tile_keys *
-             (s.head_dim + s.value_dim) * static_cast<double>(SizeOf(s.dtype));
+             (s.head_dim + s.value_dim) * static_cast<double>(SizeOf(s.kv_dtype()));
   }
   return bytes;
 }

@@ -2,9 +2,12 @@
 // Each of its warps owns whole slots, so warps share K and V but never exchange results.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/kernel.h"
 #include "kernels/cuda/plan/work.h"
 #include "kernels/cuda/sm80/async_copy.cuh"
+#include "kernels/cuda/sm80/fp8_copy.cuh"
 #include "kernels/cuda/sm80/math.cuh"
 #include "kernels/cuda/tile/dropout.cuh"
 #include "kernels/cuda/tile/epilogue.cuh"
@@ -14,8 +17,9 @@
 
 namespace attnd::gpu::sm80 {
 
-// A Block is the state of one thread block, and lives in shared memory.
-template <typename T, Variant kVariant, typename Tiling>
+// A Block is the state of one thread block, and lives in shared memory. With kFp8, K and V lie in
+// pages of FP8.
+template <typename T, Variant kVariant, typename Tiling, bool kFp8>
 class Block {
  public:
   static constexpr int kWarpRows = Tiling::kFragments * kFragmentRows;
@@ -46,15 +50,41 @@ class Block {
   // The widest float32 tiles leave little shared memory.
   static constexpr int kListedSteps = sizeof(T) * Tiling::kHeadDim <= 512 ? 384 : 320;
   // Merely asking for pages in each step costs the plain kernels up to 7%.
-  using Source = TileSource<T, kThreads, /*kPages=*/kGeneral>;
+  using Source = std::conditional_t<kFp8, Fp8Source, TileSource<T, kThreads, /*kPages=*/kGeneral>>;
+  struct NoRegisters {};
+  using TileCopy =
+      std::conditional_t<kFp8, Fp8Copy<kThreads, Tiling::kKeys, Tiling::kHeadDim>, NoRegisters>;
 
   ATTND_DEVICE static int WarpRow() { return Uniform(threadIdx.x / kWarpSize) * kWarpRows; }
 
   ATTND_DEVICE void Describe(int index) {
     const Segment& s = item_.segment;
     item_.Locate(index, kRows);
-    k_source_ = Source::Keys(s, s.k, s.head_dim, item_.sequence, item_.kv_head);
-    v_source_ = Source::Keys(s, s.v, s.value_dim, item_.sequence, item_.kv_head);
+    if constexpr (kFp8) {
+      k_source_ = Source::Of(s, s.k, s.k_scales(), s.head_dim, item_.sequence, item_.kv_head);
+      v_source_ = Source::Of(s, s.v, s.v_scales(), s.value_dim, item_.sequence, item_.kv_head);
+    } else {
+      k_source_ = Source::Keys(s, s.k, s.head_dim, item_.sequence, item_.kv_head);
+      v_source_ = Source::Keys(s, s.v, s.value_dim, item_.sequence, item_.kv_head);
+    }
+  }
+
+  template <typename Tile>
+  ATTND_DEVICE void Start(TileCopy& copy, const Source& source, Tile& tile, int key) const {
+    if constexpr (kFp8) {
+      copy.Start(item_.segment, source, key);
+    } else {
+      source.StartCopy(tile, key);
+    }
+  }
+
+  // Waits until the whole block has filled `tile`. Without `started`, it only waits for the block.
+  template <typename Tile>
+  ATTND_DEVICE static void Await(const TileCopy& copy, Tile& tile, bool started = true) {
+    if constexpr (kFp8) {
+      if (started) copy.Finish(tile);
+    }
+    AwaitCopies();
   }
 
   ATTND_DEVICE void AttendToRun(const LaunchPlan& launch) {
@@ -78,8 +108,9 @@ class Block {
       steps_.FillNotEmpty(*plan_, item_, Tiling::kKeys);
     }
     __syncthreads();
-    k_source_.StartCopy(k_, KeyAt(0));
-    AwaitCopies();
+    TileCopy copy;
+    Start(copy, k_source_, k_, KeyAt(0));
+    Await(copy, k_);
   }
 
   ATTND_DEVICE bool HasDropout() const {
@@ -98,12 +129,14 @@ class Block {
     const int own_steps = item_.StepsFor(row, kWarpRows, Tiling::kKeys);
     for (int n = 0; n < StepCount(); ++n) {
       const bool active = steps_[n].index < own_steps;
-      v_source_.StartCopy(v_, KeyAt(n));
+      TileCopy copy;
+      Start(copy, v_source_, v_, KeyAt(n));
       typename Math::Scores scores = {};
       if (active) math.AddScores(scores, k_);
-      AwaitCopies();
+      Await(copy, v_);
 
-      if (n + 1 < StepCount()) k_source_.StartCopy(k_, KeyAt(n + 1));
+      const bool more = n + 1 < StepCount();
+      if (more) Start(copy, k_source_, k_, KeyAt(n + 1));
       if (active) {
         const Step step = steps_[n];
         typename Math::Weights weights[kFragments];
@@ -124,7 +157,7 @@ class Block {
         }
         Math::AddValues(out, weights, v_);
       }
-      AwaitCopies();
+      Await(copy, k_, more);
     }
 
 #pragma unroll
@@ -149,18 +182,18 @@ class Block {
   const SegmentPlan* plan_;  // Only the list of a general kernel needs it.
 };
 
-template <typename T, Variant kVariant, typename Tiling>
+template <typename T, Variant kVariant, typename Tiling, bool kFp8>
 __global__ void __launch_bounds__(Tiling::kWarps* kWarpSize, Tiling::kBlocks)
     Forward(const __grid_constant__ LaunchPlan launch) {
   extern __shared__ __align__(1024) char shared_memory[];
-  reinterpret_cast<Block<T, kVariant, Tiling>*>(shared_memory)->Run(launch);
+  reinterpret_cast<Block<T, kVariant, Tiling, kFp8>*>(shared_memory)->Run(launch);
 }
 
-template <typename T, Variant kVariant, typename Tiling>
+template <typename T, Variant kVariant, typename Tiling, bool kFp8 = false>
 Kernel MakeKernel() {
-  using Shape = Block<T, kVariant, Tiling>;
+  using Shape = Block<T, kVariant, Tiling, kFp8>;
   static_assert(sizeof(Shape) <= kMaxPortableSharedBytes);
-  return {.function = reinterpret_cast<const void*>(&Forward<T, kVariant, Tiling>),
+  return {.function = reinterpret_cast<const void*>(&Forward<T, kVariant, Tiling, kFp8>),
           .family = Family::kSm80,
           .dtype = kDTypeOf<T>,
           .variant = kVariant,
@@ -170,7 +203,8 @@ Kernel MakeKernel() {
           .tile_keys = Tiling::kKeys,
           .threads = Shape::kThreads,
           .shared_bytes = sizeof(Shape),
-          .resident_blocks = Tiling::kBlocks};
+          .resident_blocks = Tiling::kBlocks,
+          .fp8 = kFp8};
 }
 
 }  // namespace attnd::gpu::sm80

@@ -23,6 +23,11 @@ std::vector<Kernel> AllKernels() {
       MakeKernel<T, kGeneral, Tiling<64, 64, 4, 1, 64, 3>>(),
       MakeKernel<T, kGeneral, Tiling<128, 128, 4, 1, 64, 2>>(),
       MakeKernel<T, kGeneral, Tiling<256, 256, 4, 1, 32, 2>>(),
+      // The tiles of q and K leave shared memory for only two warps.
+      MakeKernel<T, kGeneral, Tiling<576, 256, 2, 1, 32, 2>>(),
+      MakeKernel<T, kGeneral, Tiling<64, 64, 4, 1, 64, 3>, /*kFp8=*/true>(),
+      MakeKernel<T, kGeneral, Tiling<128, 128, 4, 1, 64, 2>, /*kFp8=*/true>(),
+      MakeKernel<T, kGeneral, Tiling<256, 256, 4, 1, 32, 2>, /*kFp8=*/true>(),
   };
 }
 
@@ -34,6 +39,7 @@ std::vector<Kernel> FloatKernels() {
       MakeKernel<T, kGeneral, Tiling<64, 64, 4, 1, 32, 3>>(),
       MakeKernel<T, kGeneral, Tiling<128, 128, 4, 1, 32, 2>>(),
       MakeKernel<T, kGeneral, Tiling<256, 256, 4, 1, 16, 2>>(),
+      MakeKernel<T, kGeneral, Tiling<576, 256, 1, 1, 16, 2>>(),
   };
 }
 

@@ -8,9 +8,10 @@ namespace attnd {
 absl::Status CacheSpec::Validate(int max_head_dim) const {
   ATTND_RETURN_IF_ERROR(CheckRange("spec.layers", std::ssize(layers), 1, kMaxLayers));
   ATTND_RETURN_IF_ERROR(CheckRange("spec.rollback_tokens", rollback_tokens, 0, kMaxOffset));
-  if (dtype == DType::kBool) {
+  if (!IsComputed(dtype)) {
     return absl::InvalidArgumentError(
-        "spec.dtype: got bool, expected float32, float16 or bfloat16");
+        absl::StrCat("spec.dtype: got ", Name(dtype), ", expected float32, float16 or bfloat16",
+                     dtype == DType::kFloat8E4M3 ? "; for a cache in FP8, set kv_dtype" : ""));
   }
   for (size_t i = 0; i < layers.size(); ++i) {
     const auto field = [i](const char* name) {
@@ -22,7 +23,8 @@ absl::Status CacheSpec::Validate(int max_head_dim) const {
       };
       ATTND_RETURN_IF_ERROR(CheckRange(dim("kv_heads"), dims(i).kv_heads, 1, kMaxHeads));
       ATTND_RETURN_IF_ERROR(CheckRange(dim("head_dim"), dims(i).head_dim, 1, max_head_dim));
-      ATTND_RETURN_IF_ERROR(CheckRange(dim("value_dim"), dims(i).value_dim, 1, max_head_dim));
+      ATTND_RETURN_IF_ERROR(CheckRange(dim("value_dim"), dims(i).value_dim, 1,
+                                       value_in_key ? dims(i).head_dim : max_head_dim));
     }
     ATTND_RETURN_IF_ERROR(CheckRange(field("window"), layers[i].window, kUnbounded, kMaxOffset));
     ATTND_RETURN_IF_ERROR(CheckRange(field("sink_tokens"), layers[i].sink_tokens, 0, kMaxOffset));

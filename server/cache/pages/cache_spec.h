@@ -19,9 +19,6 @@ struct LayerDims {
   int64_t value_dim = 0;
 
   bool operator==(const LayerDims&) const = default;
-
-  // `role` is k or v.
-  int64_t dim(Role role) const { return role == Role::kK ? head_dim : value_dim; }
 };
 
 struct LayerSpec {
@@ -44,6 +41,8 @@ struct CacheSpec {
   int64_t value_dim = 0;
   DType dtype = DType::kFloat32;
   int64_t rollback_tokens = 0;
+  bool fp8 = false;  // The proto's kv_dtype is FP8.
+  bool value_in_key = false;
 
   bool operator==(const CacheSpec&) const = default;
 
@@ -62,8 +61,7 @@ struct CacheSpec {
 
   PageFormat format(size_t layer) const {
     const LayerDims each = dims(layer);
-    return {each.kv_heads * each.head_dim * SizeOf(dtype),
-            each.kv_heads * each.value_dim * SizeOf(dtype)};
+    return {dtype, fp8, each.kv_heads, each.head_dim, value_in_key ? 0 : each.value_dim};
   }
 };
 

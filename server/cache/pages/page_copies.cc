@@ -45,9 +45,9 @@ absl::Status CopyRows(const PagePool::Account& account, size_t layer, const Page
   Device& device = account.pool().device();
   const PageFormat format = account.terms().spec->format(layer);
   std::vector<std::byte> buffer;
-  for (const Role role : {Role::kK, Role::kV}) {
-    const int64_t start = format.Offset(0, role);
-    const int64_t total = tokens * format.row_bytes(role);
+  for (const PagePart part : kPageParts) {
+    const int64_t start = format.Offset(0, part);
+    const int64_t total = tokens * format.row_bytes(part);
     for (int64_t done = 0; done < total; done += kBouncedBytes) {
       const int64_t bytes = std::min(total - done, kBouncedBytes);
       buffer.resize(bytes);

@@ -10,7 +10,7 @@
 
 namespace attnd {
 
-// Copies the first `tokens` rows of k and v between two pages on the account's device.
+// Copies the first `tokens` rows of each part between two pages on the account's device.
 absl::Status CopyRows(const PagePool::Account& account, size_t layer, const Page& to,
                       const Page& from, int32_t tokens);
 

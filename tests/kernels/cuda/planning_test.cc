@@ -155,20 +155,47 @@ TEST(KernelChoice, EveryHeadDimAndOptionHasAKernelOnEachFamily) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
       for (const double softcap : {0, 30}) {
         Segment segment = SegmentOf({.dtype = dtype, .q_len = 17}, {.softcap = softcap});
-        for (segment.head_dim = 1; segment.head_dim <= CudaAttention::kMaxHeadDim;
-             ++segment.head_dim) {
-          for (const int value_dim : {1, segment.head_dim, CudaAttention::kMaxHeadDim}) {
+        for (segment.head_dim = 1; segment.head_dim <= kMaxTunedHeadDim; ++segment.head_dim) {
+          for (const int value_dim : {1, segment.head_dim, kMaxTunedHeadDim}) {
             segment.value_dim = value_dim;
             const Kernel& kernel = *ChooseKernel(kernels, segment).value();
             ASSERT_EQ(kernel.family, dtype == DType::kFloat32 ? Family::kSm80 : family);
             ASSERT_EQ(kernel.variant == Variant::kPlain, softcap == 0 && dtype != DType::kFloat32);
           }
         }
+        EXPECT_EQ(
+            ChooseKernel(kernels, segment, Stage::kBackward).status().message(),
+            "head dim (q.shape): got 257, expected at most 256 on a GPU in the backward pass");
+        for (; segment.head_dim <= CudaAttention::kMaxHeadDim; ++segment.head_dim) {
+          segment.value_dim = segment.head_dim;
+          ASSERT_TRUE(ChooseKernel(kernels, segment).value()->wide());
+        }
         EXPECT_EQ(ChooseKernel(kernels, segment).status().message(),
-                  "head dim (q.shape): got 257, expected at most 256 on a GPU");
+                  "head dim (q.shape): got 577, expected at most 576 on a GPU");
       }
     }
   }
+}
+
+TEST(KernelChoice, PagesOfFp8AreReadInPlaceOrWidened) {
+  const int32_t page = 0;
+  Buffers buffers = PlaceholderBuffers();
+  buffers.page_table = {.pages = &page, .pool_pages = 2};
+  buffers.page_stride_bytes = 256;
+  buffers.page_scales = buffers.lse;
+  const auto plan = [&](DType dtype, int64_t dim) {
+    const Segment segment =
+        Problem::Create(test::MakeSpec({.dtype = dtype, .kv_len = 5, .head_dim = dim}))
+            ->Segments(buffers)
+            .at(0);
+    return std::pair(ChooseKernel(KernelsFor(Family::kSm90), segment).value()->name,
+                     RepackBytes(segment));
+  };
+  using Plan = std::pair<std::string, int64_t>;
+  EXPECT_EQ(plan(DType::kBFloat16, 96), Plan("sm80_bfloat16_d128_general_fp8", 0));
+  EXPECT_EQ(plan(DType::kFloat32, 64), Plan("sm80_float32_d64_general", 2 * 5 * 64 * 4));
+  EXPECT_EQ(plan(DType::kFloat16, 576), Plan("sm80_float16_d576_dv256_general", 2 * 5 * 576 * 2));
+  EXPECT_EQ(plan(DType::kFloat16, 72).second, 2 * 5 * 72 * 2);
 }
 
 TEST(KernelChoice, CommonHeadDimsAreNotRoundedUpOnHopper) {

@@ -92,7 +92,7 @@ def test_the_tensors_of_another_layer_are_refused(cpu_client):
         (dict(kv_heads=[4, 1]), "kv_heads: got 2 values, expected one, or one for each of the 4"),
         (dict(kv_heads=[4, 0, 4, 2]), "kv_heads: got 0"),
         (dict(head_dim=[16, None, 16, 16]), "head_dim: got None"),
-        (dict(value_dim=[16, 16, 16, 513]), "value_dim: got 513"),
+        (dict(value_dim=[16, 16, 16, 577]), "value_dim: got 577"),
     ],
 )
 def test_a_bad_shape_is_named(cpu_client, options, cause):

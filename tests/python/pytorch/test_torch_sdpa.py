@@ -188,6 +188,7 @@ def test_a_derivative_that_attnd_lacks_raises(name):
     [
         (lambda q, k, v: (q.numpy(), k, v), "query: got ndarray"),
         (lambda q, k, v: (q.double(), k.double(), v.double()), "dtype: got float64"),
+        (lambda *qkv: [x.to(torch.float8_e4m3fn) for x in qkv], "dtype: got float8_e4m3fn"),
         (lambda q, k, v: (q, k.half(), v), r"key\.dtype: got torch.float16"),
         (lambda q, k, v: (q[0, 0, 0], k, v), r"query\.shape: got \[8\]"),
         (lambda q, k, v: (q, k[:, :2], v[:, :2]), r"key\.shape: .* enable_gqa=True"),

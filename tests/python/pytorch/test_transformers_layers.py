@@ -22,6 +22,8 @@ from tiny_models import (
 # isort: split
 import attnd.transformers
 from attnd.transformers import Cache
+from attnd.v1.attention_pb2 import FEATURE_VALUE_IN_KEY
+from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT8_E4M3FN
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # All releases take that name.
 needs_hybrid_layers = pytest.mark.skipif(
@@ -47,8 +49,8 @@ def shapes_on_the_server(cache):
     ("name", "shapes"),
     [
         ("gemma4_text", [(2, 16, 16), (1, 32, 32)]),
-        ("deepseek_v3", [(4, 24, 16)] * 2),
-        ("deepseek_v32", [(4, 24, 16)] * 2),
+        ("deepseek_v3", [(1, 24, 16)] * 2),
+        ("deepseek_v32", [(1, 24, 16)] * 2),
         pytest.param("falcon_h1", [(2, 16, 16)] * 2, marks=needs_hybrid_layers),
         ("jetmoe", [(4, 8, 8)] * 2),
         ("dory", [(2, 16, 16)] * 4),
@@ -61,6 +63,41 @@ def test_beams_agree_and_every_layer_is_on_the_server(cpu_client, name, shapes):
         assert shapes_on_the_server(cache) == shapes
     assert not calls
     assert_same_generation(ours, generate(eager, inputs, tokens=4, num_beams=2))
+
+
+@pytest.mark.parametrize("cause", ["asked", "hook", "older server"])
+def test_latents_are_expanded_where_they_must_be(proxy, cause):
+    (eager, model), inputs = pair("deepseek_v3"), prompts(15, 4)
+    model = copy.deepcopy(model)
+    if cause == "hook":
+        model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+    if cause == "older server":
+        proxy.hidden_features.add(FEATURE_VALUE_IN_KEY)
+    with (
+        attnd.Client(proxy.address) as client,
+        Cache(model.config, latent=cause != "asked") as cache,
+    ):
+        attnd.transformers.register(client)
+        ours = generate(model, inputs, tokens=4, past_key_values=cache)
+        assert shapes_on_the_server(cache) == [(4, 24, 16)] * 2
+    assert_same_generation(ours, generate(eager, inputs, tokens=4))
+
+
+def test_a_later_layer_without_a_latent_form_is_refused():
+    model = copy.deepcopy(pair("deepseek_v3")[1])
+    model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+    with Cache(model.config) as cache, is_unsupported("pass latent=False"):
+        generate(model, prompts(5), tokens=1, past_key_values=cache)
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
+def test_a_cache_in_fp8_stays_close(name):
+    (eager, model), ids = pair(name), prompts(20)["input_ids"]
+    with Cache(model.config, kv_dtype=torch.float8_e4m3fn) as cache:
+        parts = [model(part, past_key_values=cache).logits for part in ids.split(19, 1)]
+        assert cache.server_caches[0].info().spec.kv_dtype == DATA_TYPE_FLOAT8_E4M3FN
+    expected = eager(ids).logits
+    assert 1e-5 < (torch.cat(parts, 1) - expected).norm() / expected.norm() < 0.1
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "dory"])

@@ -95,6 +95,22 @@ def test_both_passes_give_the_bits_of_the_wire(gpu, client, name):
     assert_same(g, wire, ["dq", "dk", "dv", "dsinks"][: 3 + ("sinks" in options)])
 
 
+def test_fp8_and_latents_give_the_bits_of_the_wire(gpu, client, qkv):
+    q, k, _ = (x[:1] for x in qkv)
+    narrow = [gpu.put(x.to(torch.float8_e4m3fn)) for x in (q, k)]
+    options = dict(value_dim=48, k_scale=[0.3, 1.1])
+    assert_same(
+        client.attention(*narrow, None, **options), by_wire(client, *narrow, None, **options)
+    )
+    spec = SPEC | dict(dtype="bfloat16", kv_dtype="float8_e4m3fn", value_dim=48, value_in_key=True)
+    results = []
+    for transport in "auto", "stream":
+        with client.create_cache(**spec) as cache:
+            cache.append(0, k[:, :50], transport=transport)
+            results.append(cache.attend(0, q, k[:, 50:], transport=transport))
+    assert_same(*results)
+
+
 def test_no_tensor_is_in_a_message_and_allocations_are_registered_once(api, gpu, address, qkv):
     mask = gpu.put(torch.arange(200) % 3 > 0)
     with CallProxy(address) as proxy, api.Client(proxy.address, cuda_ipc=True) as client:

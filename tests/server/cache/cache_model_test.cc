@@ -119,13 +119,13 @@ class CacheModel {
     const KeptKeys keys = rig_.Find(id)->keys(index);
     for (const Role role : {Role::kK, Role::kV}) {
       Bytes kept = role == Role::kK ? cache.layers[index].k : cache.layers[index].v;
-      const int64_t row = cache.spec.format(index).row_bytes(role);
+      const int64_t row = cache.spec.format(index).sent_row_bytes(role);
       if (const Range freed = keys.layer().freed(); !freed.empty()) {
         kept.erase(kept.begin() + freed.begin * row, kept.begin() + freed.end * row);
       }
       const int64_t offset = Below(std::ssize(kept) + 1);
       Bytes read(kept.size() - offset);
-      ASSERT_EQ(keys.Read(role, offset, read, OneIn(2)), absl::OkStatus());
+      ASSERT_EQ(keys.Read(ElementsOf(role), offset, read, OneIn(2)), absl::OkStatus());
       ASSERT_TRUE(std::ranges::equal(read, std::span(kept).subspan(offset)));
     }
     ++seen[keys.layer().tier() == Tier::kHost ? "read from host" : "read"];
@@ -178,8 +178,8 @@ class CacheModel {
     for (size_t i = 0; i < cache.layers.size(); ++i) {
       ModelLayer& layer = cache.layers[i];
       layer.length = std::min(layer.length, length);
-      layer.k.resize(layer.length * cache.spec.format(i).k_row_bytes);
-      layer.v.resize(layer.length * cache.spec.format(i).v_row_bytes);
+      layer.k.resize(layer.length * cache.spec.format(i).sent_row_bytes(Role::kK));
+      layer.v.resize(layer.length * cache.spec.format(i).sent_row_bytes(Role::kV));
     }
   }
 

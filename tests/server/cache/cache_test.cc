@@ -116,7 +116,7 @@ TEST_F(CacheTest, ABadSpecIsRefusedByName) {
   EXPECT_THAT(TryCreate(TinySpec({})).status(), invalid("spec.layers: got 0"));
   EXPECT_THAT(TryCreate(TinySpec({{}, {.window = -2}})).status(), invalid("layers[1].window"));
   EXPECT_THAT(TryCreate(TinySpec({{}}, -1)).status(), invalid("rollback_tokens"));
-  EXPECT_THAT(TryCreate({{{}}, 1, 513, 4}).status(), invalid("spec.head_dim: got 513"));
+  EXPECT_THAT(TryCreate({{{}}, 1, 577, 4}).status(), invalid("spec.head_dim: got 577"));
   EXPECT_THAT(TryCreate({{{}}, 1, 4, 4, DType::kBool}).status(), invalid("spec.dtype"));
   EXPECT_THAT(TryCreate(TinySpec(), -1).status(), invalid("reserve_tokens"));
   const CacheSpec largest = {std::vector<LayerSpec>(1024), kMaxHeads, 512, 512};

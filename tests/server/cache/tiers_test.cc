@@ -29,8 +29,8 @@ class TiersTest : public CacheTest {
     return rig_->caches->shared_memory().host_tier->usage().used_bytes / kTinyPageBytes;
   }
   Bytes KeysOf(const std::string& id) {
-    Bytes k(rig_->Lengths(id)[0] * TinySpec().format(0).k_row_bytes);
-    EXPECT_EQ(rig_->Find(id)->keys(0).Read(Role::kK, 0, k, false), absl::OkStatus());
+    Bytes k(rig_->Lengths(id)[0] * TinySpec().format(0).row_bytes(PagePart::kK));
+    EXPECT_EQ(rig_->Find(id)->keys(0).Read(PagePart::kK, 0, k, false), absl::OkStatus());
     return k;
   }
 

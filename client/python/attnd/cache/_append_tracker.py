@@ -130,7 +130,7 @@ class AppendTracker:
 def _digest(request: WireRequest) -> bytes:
     """Hashes k and v. The caller may overwrite them, so they can't be kept to compare with."""
     digest = hashlib.sha256()
-    for name in "kv":
+    for name in filter(request.specs.__contains__, "kv"):
         for piece in _tensors.pieces(request.inputs[name].bits, 1 << 20):
             digest.update(_tensors.wire_bytes(piece))
     return digest.digest()

@@ -109,7 +109,7 @@ class BlockingCalls(_Handle[_StoreT]):
             layer: From 0.
             q: [1, q_len, heads, head_dim], in the cache's dtype.
             k: [1, tokens, kv_heads, head_dim].
-            v: [1, tokens, kv_heads, value_dim].
+            v: [1, tokens, kv_heads, value_dim]. A cache with value_in_key takes none.
             timeout: Seconds for the whole call, retries included. Defaults to the client's.
             **options: Those of Client.attention(), as if k and v were the whole layer, but for
                 cu_seqlens. `causal` defaults to True. The layer's window applies unless `window`
@@ -122,7 +122,7 @@ class BlockingCalls(_Handle[_StoreT]):
         self,
         layer: int,
         k: Array,
-        v: Array,
+        v: Array | None = None,
         *,
         timeout: float | None = None,
         **options: Unpack[StepOptions],
@@ -167,7 +167,7 @@ class AsyncCalls(_Handle[_StoreT]):
         self,
         layer: int,
         k: Array,
-        v: Array,
+        v: Array | None = None,
         *,
         timeout: float | None = None,
         **options: Unpack[StepOptions],

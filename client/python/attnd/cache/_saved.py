@@ -25,6 +25,8 @@ from attnd.wire._tensors import HostTensor, Spec
 class LayerKeys(tuple[NDArray[Any], NDArray[Any]]):
     """The pair (k, v) that a layer holds, as NumPy arrays of [1, tokens, kv_heads, d].
 
+    They are the values that steps attend to, in the cache's dtype. With value_in_key, v views k.
+
     Attributes:
         ranges: The positions of those tokens, in order. Only a layer whose window has freed some
             has others than [range(length)].
@@ -36,7 +38,10 @@ class LayerKeys(tuple[NDArray[Any], NDArray[Any]]):
     def join(cls, spec: CacheSpec, layer: int, replies: Sequence[ReadCacheResponse]) -> Self:
         kv_heads, head_dim, value_dim = shape_of(spec, layer)
         k = _join(spec, kv_heads, head_dim, [reply.k for reply in replies])
-        v = _join(spec, kv_heads, value_dim, [reply.v for reply in replies])
+        if spec.value_in_key:
+            v = k[..., :value_dim]
+        else:
+            v = _join(spec, kv_heads, value_dim, [reply.v for reply in replies])
         keys = cls((k, v))
         keys.ranges = []
         for reply in replies:
@@ -48,7 +53,7 @@ class LayerKeys(tuple[NDArray[Any], NDArray[Any]]):
 
 
 def tokens_of(reply: ReadCacheResponse) -> int:
-    if reply.k.shape[:2] != reply.v.shape[:2]:
+    if reply.HasField("v") and reply.k.shape[:2] != reply.v.shape[:2]:
         raise malformed_reply("k and v differ in their tokens")
     return reply.k.shape[1] if len(reply.k.shape) > 1 else 0
 

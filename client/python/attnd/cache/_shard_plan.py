@@ -96,9 +96,9 @@ def parts(
         for name, value in scores.items():
             if value.shape[-1:] == (total,):
                 own[name] = value[..., held.start : held.start + after]
-        if k is not None and v is not None and (after > before or q is None):
+        if k is not None and (after > before or q is None):
             new = slice(held.start + before - length, held.start + after - length)
-            yield Part(shard, k[:, new], v[:, new], own)
+            yield Part(shard, k[:, new], None if v is None else v[:, new], own)
         else:
             yield Part(shard, None, None, own)
         common.pop("sinks", None)  # They count in lse, so only one shard has them.

@@ -101,7 +101,9 @@ class Shards:
     ) -> Result[Any]:
         _options.check_names(options, _options.StepOptions)
         layer = _options.bounded("layer", layer, 0, len(self._lengths) - 1)
-        tensors = _spec.check_step(_spec.shape_of(self.spec, layer), q, k, v)
+        tensors = _spec.check_step(
+            _spec.shape_of(self.spec, layer), q, k, v, value_in_key=self.spec.value_in_key
+        )
         if k is None:  # Readers don't take turns, unless a writer gets in the way.
             try:
                 return await self._step(layer, tensors, options, deadline)

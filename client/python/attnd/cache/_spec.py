@@ -23,6 +23,8 @@ class CacheOptions(TypedDict, total=False):
     head_dim: Required[int | Sequence[int]]
     dtype: Required[object]
     value_dim: int | Sequence[int | None] | None
+    kv_dtype: object
+    value_in_key: bool
     window: int | Sequence[int | None] | None
     sink_tokens: int | Sequence[int]
     rollback_tokens: int
@@ -70,7 +72,14 @@ def encode(options: Mapping[str, Any]) -> CreateCacheRequest:
         **shapes[0]._asdict(),
         dtype=_tensors.wire_dtype("dtype", options["dtype"], _tensors.FLOATS),
         rollback_tokens=bounded("rollback_tokens", options.get("rollback_tokens", 0), 0),
+        value_in_key=_options.flag("value_in_key", options.get("value_in_key", False)),
     )
+    if options.get("kv_dtype") is not None:
+        allowed = {name: _tensors.ANY[name] for name in (_tensors.NAMES[spec.dtype], _tensors.FP8)}
+        if (
+            kv_dtype := _tensors.wire_dtype("kv_dtype", options["kv_dtype"], allowed)
+        ) != spec.dtype:
+            spec.kv_dtype = kv_dtype  # An older server refuses the field.
     reserve_tokens = bounded("reserve_tokens", options.get("reserve_tokens", 0), 0)
     return CreateCacheRequest(spec=spec, lease_seconds=lease, reserve_tokens=reserve_tokens)
 
@@ -90,10 +99,20 @@ def _shapes(options: Mapping[str, Any], layers: int) -> list[LayerShape]:
 
 
 def check_step(
-    layer: LayerShape, q: Array | None, k: Array | None, v: Array | None, rows: int = 1
+    layer: LayerShape,
+    q: Array | None,
+    k: Array | None,
+    v: Array | None,
+    rows: int = 1,
+    *,
+    value_in_key: bool,
 ) -> dict[str, Array]:
     """Checks a step's shapes, and returns its tensors by name. The server checks their dtypes."""
-    if (k is None) != (v is None):
+    if value_in_key and v is not None:
+        raise invalid(
+            "v", "a tensor", "none, since this cache's v is a part of its k (value_in_key)"
+        )
+    if not value_in_key and (k is None) != (v is None):
         raise invalid("k and v", "one", "both or neither")
     tensors = {name: x for name, x in (("q", q), ("k", k), ("v", v)) if x is not None}
     if not tensors:

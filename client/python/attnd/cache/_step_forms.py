@@ -24,8 +24,9 @@ _CONSTANTS = (type(None), bool, int, float, str)
 class StepForms:
     """The forms that steps have had lately, on all layers of the same shape."""
 
-    def __init__(self, shape: _spec.LayerShape, cuda_ipc: bool) -> None:
+    def __init__(self, shape: _spec.LayerShape, value_in_key: bool, cuda_ipc: bool) -> None:
         self.shape = shape
+        self._value_in_key = value_in_key
         self._cuda_ipc = cuda_ipc
         self._known: dict[object, WireRequest] = {}
 
@@ -47,6 +48,8 @@ class StepForms:
         if form is not None:
             if k is None:
                 return form.with_values({"q": q})
+            if v is None:
+                return form.with_values({"k": k} if q is None else {"q": q, "k": k})
             return form.with_values({"k": k, "v": v} if q is None else {"q": q, "k": k, "v": v})
         request = self._check(rows, q, k, v, options)
         if key and all(_is_constant(*option) for option in options.items()):
@@ -64,7 +67,7 @@ class StepForms:
         options: Mapping[str, Any],
     ) -> WireRequest:
         _options.check_names(options, _options.StepOptions)
-        tensors = _spec.check_step(self.shape, q, k, v, rows)
+        tensors = _spec.check_step(self.shape, q, k, v, rows, value_in_key=self._value_in_key)
         q_len, heads = (0, self.shape.kv_heads) if q is None else q.shape[1:3]
         out_shape = (rows, q_len, heads, self.shape.value_dim)
         options = {"causal": True, **options}
@@ -73,9 +76,11 @@ class StepForms:
 
 def forms_of(spec: CacheSpec, cuda_ipc: bool) -> list[StepForms]:
     """Returns the forms of each layer."""
-    first = _shared_forms(_spec.shape_of(spec, 0), cuda_ipc)
+    first = _shared_forms(_spec.shape_of(spec, 0), spec.value_in_key, cuda_ipc)
     return [
-        _shared_forms(_spec.shape_of(spec, index), cuda_ipc) if layer.kv_heads else first
+        _shared_forms(_spec.shape_of(spec, index), spec.value_in_key, cuda_ipc)
+        if layer.kv_heads
+        else first
         for index, layer in enumerate(spec.layers)
     ]
 

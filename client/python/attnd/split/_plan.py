@@ -61,6 +61,8 @@ class Part(NamedTuple):
                 width, columns = 1, slice(None)
                 if field.one_for_each == "head":
                     width, columns = self.whole.specs["q"].shape[-2], self.heads
+                elif field.one_for_each == "kv_head":
+                    width, columns = self.whole.specs["k"].shape[-2], self.kv_heads
                 rows = np.reshape(list(values), (-1, width))  # One for all sequences, or for each.
                 values[:] = cut_scores(rows, self.sequences, columns).ravel().tolist()
         if options.cu_seqlens_q:
@@ -114,7 +116,7 @@ def _sequence_ends(request: WireRequest) -> NDArray[np.int64] | None:
 
     Returns None if the request is empty, or if its axes and lists don't fit each other.
     """
-    q, k, v = (request.inputs[name].bits.shape for name in "qkv")
+    q, k, v = (request.specs.get(name, request.specs["k"]).shape for name in "qkv")
     options, heads = request.options, q[-2]
     if k[:-1] != v[:-1] or q[:-3] != k[:-3] or 0 in q + k + v or heads % k[-2]:
         return None
@@ -124,7 +126,7 @@ def _sequence_ends(request: WireRequest) -> NDArray[np.int64] | None:
         ends = np.array([list(options.cu_seqlens_q), list(options.cu_seqlens_k)])
     else:
         return None
-    batch, widths = ends.shape[1] - 1, dict(sequence=1, head=heads)
+    batch, widths = ends.shape[1] - 1, dict(sequence=1, head=heads, kv_head=k[-2])
     fits = (
         ends[:, [0, -1]].tolist() == [[0, math.prod(q[:-2])], [0, math.prod(k[:-2])]]
         and (ends[:, 1:] >= ends[:, :-1]).all()

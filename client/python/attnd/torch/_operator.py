@@ -19,7 +19,7 @@ from attnd._errors import invalid
 from attnd.torch import _autograd, _library, _vmap
 from attnd.torch._default_client import get_client
 from attnd.torch._request import Request
-from attnd.wire import _options
+from attnd.wire import _options, _tensors
 
 # Each option of attnd that is one real number is a keyword of every operator.
 _REALS = [name for name, field in _options.FIELDS.items() if field.convert is _options.real]
@@ -93,6 +93,8 @@ class Attention:
         _autograd.register_without_gradients(self.backward, "attnd has no second derivatives")
 
     def _request(self, tensors: Sequence[torch.Tensor | None], keywords: dict[str, Any]) -> Request:
+        # A result here has q's dtype, so FP8 is not taken.
+        _tensors.wire_dtype("q.dtype", getattr(tensors[0], "dtype", None), _tensors.FLOATS)
         request = self._plan(*tensors[: self._seed], **keywords)
         if len(tensors) > self._seed:
             request.options["seed"] = tensors[self._seed]

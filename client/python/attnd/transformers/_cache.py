@@ -15,6 +15,7 @@ from attnd.transformers._attachment import Attachment
 from attnd.transformers._layer import has_other_state, is_replaceable, replace_layer
 from attnd.transformers._rows import Rows
 from attnd.transformers._shapes import Shapes, hints_of
+from attnd.wire._options import flag
 
 
 class Cache(transformers.Cache):
@@ -30,6 +31,10 @@ class Cache(transformers.Cache):
         reserve_tokens: Takes the server's memory for this many tokens of each row at the start, so
             that a generation can't run out of it halfway.
         lease: Seconds for which the server keeps the cache once this process has gone.
+        kv_dtype: With "float8_e4m3fn", the server keeps K and V in FP8, in about half the memory.
+        latent: For latent attention, as in DeepSeek's models. True keeps only the latents on the
+            server, where the model and the server allow it. False keeps the K and V that they
+            expand to, which take far more memory and less arithmetic.
 
     Attributes:
         input_ids: The [1, tokens] that were given to save(), if open() returned this cache.
@@ -44,6 +49,8 @@ class Cache(transformers.Cache):
         rollback_tokens: int = 64,
         reserve_tokens: int = 0,
         lease: float = 60.0,
+        kv_dtype: object = None,
+        latent: bool = True,
     ) -> None:
         if not isinstance(config, transformers.PreTrainedConfig):
             raise invalid("config", type(config).__name__, "model.config")
@@ -65,6 +72,8 @@ class Cache(transformers.Cache):
         self._rows = Rows(
             windows,
             Shapes(windows, [hints_of(config, place) for place in places]),
+            flag("latent", latent),
+            kv_dtype=kv_dtype,
             rollback_tokens=rollback_tokens,
             reserve_tokens=reserve_tokens,
             lease=lease,

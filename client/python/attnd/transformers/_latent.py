@@ -1,8 +1,11 @@
 """Lets a Cache serve latent attention, as in DeepSeek's models.
 
 Such a model caches one short vector for each token. At each step, its method expand_kv() turns all
-of them into K and V. That method treats each token by itself, so here it gets only the new tokens,
-and the server keeps what comes out.
+of them into K and V. That method treats each token by itself, so here it gets only the new tokens.
+
+The method is one matrix product, which can be applied to the queries and the output instead. The
+server then keeps the short vectors, as one KV head whose v is a part of its k. Where the method may
+do more than that, the server keeps the K and V that come out.
 """
 
 import functools
@@ -12,6 +15,7 @@ from typing import Any
 import torch
 
 from attnd.torch._library import uncompiled
+from attnd.transformers._latent_form import LatentForm
 from attnd.transformers._resident import Resident
 
 _wrapped: set[object] = set()
@@ -40,5 +44,9 @@ def _wrap(expand: Callable[..., Any]) -> Callable[..., Any]:
 def _expand_residents(
     expand: Callable[..., Any], module: torch.nn.Module, latents: tuple[Resident, ...]
 ) -> tuple[Resident, ...]:
-    expanded = expand(module, *(latent.new_states() for latent in latents))
-    return tuple(latents[0].with_states(states) for states in expanded)
+    new = [latent.new_states() for latent in latents]
+    expanded = tuple(latents[0].with_states(states) for states in expand(module, *new))
+    form = LatentForm.of(module, new)
+    for resident in expanded:
+        resident.latent_form = form
+    return expanded

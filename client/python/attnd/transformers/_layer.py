@@ -18,6 +18,7 @@ from transformers import cache_utils
 
 from attnd import Client, Error
 from attnd.torch import _calls
+from attnd.transformers._latent_form import LatentForm
 from attnd.transformers._resident import Resident, reads_resident
 from attnd.transformers._rows import Rows
 from attnd.transformers._scoring import Scoring
@@ -92,9 +93,16 @@ class Layer(cache_utils.DynamicLayer):
             # As in DynamicCache, a window that the mask lacks limits only what later passes see.
             scoring.band = dataclasses.replace(scoring.band, left=k.shape[2])
         try:
-            if self._index == 0 and new > 0:
-                self._rows.begin_pass(client, new_k, new_v, scoring)
-            result = self._rows.attend(self._index, q, new_k, new_v, scoring)
+            form = k.latent_form if k.latent_form is v.latent_form else None
+            if self._index == 0 and k.shape[2] == new:
+                self._rows.choose_form(client, None if form is None else form.keys.shape[3])
+            if not self._rows.keeps_latents:
+                result = self._step(client, q, new_k, new_v, scoring)
+            elif form is not None:
+                result = self._step_on_latents(client, q, form, new, scoring)
+            else:
+                got = f"one whose layer {self._index} has no plain latent form"
+                raise _calls.unsupported("the model", got, "latents in each: pass latent=False")
         except BaseException:
             if self._undoes:
                 # A layer that an earlier failure left behind stays behind.
@@ -104,6 +112,27 @@ class Layer(cache_utils.DynamicLayer):
         k.unsent, v.unsent = k.unsent[:, :, :0], v.unsent[:, :, :0]  # Later layers may share them.
         self.is_initialized = True
         return result
+
+    def _step(
+        self,
+        client: Client | None,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scoring: Scoring,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._index == 0 and k.shape[1] > 0:
+            self._rows.begin_pass(client, k, v, scoring)
+        return self._rows.attend(self._index, q, k, v, scoring)
+
+    def _step_on_latents(
+        self, client: Client | None, q: torch.Tensor, form: LatentForm, new: int, scoring: Scoring
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if scoring.options.get("scale") is None:  # The default would follow the latents' width.
+            scoring.options["scale"] = q.shape[3] ** -0.5
+        k = form.keys[:, :new].to(q.dtype)
+        out, lse = self._step(client, form.queries(q), k, k[..., : form.rank], scoring)
+        return form.output(out), lse
 
     def get_seq_length(self) -> int:
         return self._rows.lengths[self._index]

@@ -11,6 +11,7 @@ from attnd import Error
 from attnd.transformers._stand_in import StandIn
 
 if TYPE_CHECKING:
+    from attnd.transformers._latent_form import LatentForm
     from attnd.transformers._layer import Layer
 
 
@@ -19,6 +20,7 @@ class Resident(StandIn):
 
     layer: Layer
     unsent: torch.Tensor  # [batch, kv_heads, tokens, d]
+    latent_form: LatentForm | None = None  # What `unsent` was expanded from, if that can be kept.
 
     @classmethod
     def of(cls, layer: Layer, length: int, unsent: torch.Tensor) -> Resident:

@@ -22,6 +22,8 @@ from attnd.cache._spec import LayerShape, shape_of
 from attnd.torch import get_client
 from attnd.transformers._scoring import Scoring
 from attnd.transformers._shapes import Shapes, shape_of_tokens
+from attnd.v1.attention_pb2 import FEATURE_VALUE_IN_KEY
+from attnd.wire._tensors import Array
 
 
 @dataclass
@@ -53,9 +55,13 @@ class Rows:
     the next pass.
     """
 
-    def __init__(self, windows: Sequence[int | None], shapes: Shapes, **cache_options: Any) -> None:
+    def __init__(
+        self, windows: Sequence[int | None], shapes: Shapes, latent: bool, **cache_options: Any
+    ) -> None:
         self.lengths = [0] * len(windows)  # Of each layer, padding included.
         self.mid_step = False  # Whether a layer was given tokens that it has not attended to.
+        self.keeps_latents = False  # Whether each v is a part of its k, and is not sent.
+        self._may_keep_latents = latent
         self._windows = windows
         self._shapes = shapes
         self._made: list[LayerShape] = []  # What the server's caches are made with.
@@ -109,6 +115,7 @@ class Rows:
             raise invalid("the saved layers", len(spec.layers), f"the model's {len(self._windows)}")
         self.lengths = [padding + length for length in opened.lengths]
         self._rows = [_Row(padding, opened)]
+        self.keeps_latents = spec.value_in_key
         self._client = client
         self._made = [shape_of(spec, layer) for layer in range(len(spec.layers))]
         self._shapes.seen = dict(enumerate(self._made))
@@ -135,6 +142,16 @@ class Rows:
         for row in sorted(self._rows, key=lambda row: row.start):
             row.truncate(length)
             self.lengths = [min(own, length) for own in self.lengths]
+
+    def choose_form(self, client: attnd.Client | None, latent_dim: int | None) -> None:
+        """Decides what an empty batch will keep. Without latents, `latent_dim` is None."""
+        kept, self.keeps_latents = self.keeps_latents, False
+        if latent_dim is not None and self._may_keep_latents:
+            info = (client or get_client()).info()
+            fits = all(latent_dim <= device.max_head_dim for device in info.devices)
+            self.keeps_latents = fits and FEATURE_VALUE_IN_KEY in info.features
+        if self.keeps_latents != kept:
+            self._shapes.seen = {}
 
     def begin_pass(
         self, client: attnd.Client | None, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
@@ -175,12 +192,13 @@ class Rows:
             if len(caches) < len(starts) or max(starts) > end - q.shape[1]:
                 out, lse = self._attend_by_rows(layer, q, k, v, scoring)
             elif starts == [0]:
-                step = caches[0].step(layer, q, k, v, **scoring.for_batch(starts, q.shape[1], end))
+                options = scoring.for_batch(starts, q.shape[1], end)
+                step = caches[0].step(layer, q, k, self._sent(v), **options)
                 result = self._client.attend_many([step])[0]
                 out, lse = result.out, result.lse
             else:
                 options = scoring.for_batch(starts, q.shape[1], end)
-                result = self._client.attend_batch(caches, layer, q, k, v, **options)
+                result = self._client.attend_batch(caches, layer, q, k, self._sent(v), **options)
                 out, lse = result.out, result.lse
         except BaseException:
             for row in self._rows:
@@ -189,6 +207,9 @@ class Rows:
         self.lengths[layer] = end
         self.mid_step = False
         return out, lse
+
+    def _sent(self, v: Array) -> Array | None:
+        return None if self.keeps_latents else v
 
     def _create(self, dtype: torch.dtype) -> attnd.Cache:
         assert self._client is not None
@@ -200,6 +221,7 @@ class Rows:
             value_dim=value_dim,
             dtype=str(dtype).removeprefix("torch."),
             window=self._windows,
+            value_in_key=self.keeps_latents,
             **self._cache_options,
         )
 
@@ -218,7 +240,9 @@ class Rows:
                     for index, (k, v) in held.items():
                         # A query at the first key keeps a window from freeing any. A later layer of
                         # this pass may share them.
-                        row.cache.attend(index, np.zeros_like(k[:, :1]), k, v, q_offset=0)
+                        row.cache.attend(
+                            index, np.zeros_like(k[:, :1]), k, self._sent(v), q_offset=0
+                        )
         except BaseException:
             self.lengths = [0] * len(self.lengths)
             raise
@@ -235,7 +259,9 @@ class Rows:
                 skip = max(0, row.start - first_query)
                 place = (slice(index, index + 1), slice(skip, None))
                 options = scoring.for_row(index, first_query=skip, first_key=row.start)
-                steps.append(row.cache.step(layer, q[place], k[place], v[place], **options))
+                steps.append(
+                    row.cache.step(layer, q[place], k[place], self._sent(v[place]), **options)
+                )
                 places.append(place)
         out = q.new_zeros(*q.shape[:3], v.shape[3])
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)

@@ -93,20 +93,24 @@ class CacheProgress(_message.Message):
     def __init__(self, length: _Optional[int] = ..., draining: bool = ...) -> None: ...
 
 class CacheSpec(_message.Message):
-    __slots__ = ["dtype", "head_dim", "kv_heads", "layers", "rollback_tokens", "value_dim"]
+    __slots__ = ["dtype", "head_dim", "kv_dtype", "kv_heads", "layers", "rollback_tokens", "value_dim", "value_in_key"]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KV_HEADS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     ROLLBACK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     VALUE_DIM_FIELD_NUMBER: _ClassVar[int]
+    VALUE_IN_KEY_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.DataType
     head_dim: int
+    kv_dtype: _tensor_pb2.DataType
     kv_heads: int
     layers: _containers.RepeatedCompositeFieldContainer[LayerSpec]
     rollback_tokens: int
     value_dim: int
-    def __init__(self, layers: _Optional[_Iterable[_Union[LayerSpec, _Mapping]]] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., value_dim: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., rollback_tokens: _Optional[int] = ...) -> None: ...
+    value_in_key: bool
+    def __init__(self, layers: _Optional[_Iterable[_Union[LayerSpec, _Mapping]]] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., value_dim: _Optional[int] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., rollback_tokens: _Optional[int] = ..., kv_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., value_in_key: bool = ...) -> None: ...
 
 class CreateCacheRequest(_message.Message):
     __slots__ = ["lease_seconds", "request_key", "reserve_tokens", "spec"]

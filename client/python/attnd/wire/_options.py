@@ -122,11 +122,12 @@ def _window(name: str, window: object) -> options_pb2.Window | None:
 class Field(NamedTuple):
     """Marks an option that goes into the field of the same name in AttentionOptions.
 
-    A list that holds a value for each "sequence" or each "head" is cut when a request is split.
+    A list that holds a value for each "sequence", "head" or "kv_head" is cut when a request is
+    split.
     """
 
     convert: Callable[[str, object], Any]
-    one_for_each: Literal["sequence", "head"] | None = None
+    one_for_each: Literal["sequence", "head", "kv_head"] | None = None
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -176,6 +177,13 @@ class Options(_CommonOptions, total=False):
         first_sequence: For a request that is part of a larger one: the sequence at which it
             starts there. It then gets the same dropout as the larger one would.
         first_head: The same for its first head.
+        value_dim: With v=None, the first value_dim columns of k take the place of v. They are
+            sent and stored once. The backward pass doesn't take it.
+        q_scale: For q, k and v in float8_e4m3fn: float32 factors that broadcast to
+            [batch, kv_heads]. Each element is multiplied by its factor, and rounded to bfloat16.
+            Defaults to 1.
+        k_scale: The same for k.
+        v_scale: The same for v. With value_dim, k_scale applies instead.
         transport: "unary", "stream" or "auto", which uses CUDA IPC or shared memory if the
             client has it, and else goes by the size. The result is the same to the bit.
         priority: "low", "normal" or "high": how soon the server runs the request, once it is
@@ -188,6 +196,10 @@ class Options(_CommonOptions, total=False):
     seed: Annotated[int | None, Field(_seed)]
     first_sequence: Annotated[int, Field(integer)]
     first_head: Annotated[int, Field(integer)]
+    value_dim: Annotated[int | None, Field(integer)]
+    q_scale: Annotated["float | Floats | None", Field(_floats, "kv_head")]
+    k_scale: Annotated["float | Floats | None", Field(_floats, "kv_head")]
+    v_scale: Annotated["float | Floats | None", Field(_floats, "kv_head")]
 
 
 class BackwardOptions(Options, total=False):
@@ -224,7 +236,9 @@ FIELDS: dict[str, Field] = {
 }
 
 
-def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOptions:
+def encode(
+    options: Mapping[str, object], heads: int, kv_heads: int
+) -> options_pb2.AttentionOptions:
     """Checks the options that have a Field, and returns their message."""
     values = {}
     for name in filter(FIELDS.__contains__, options):
@@ -235,6 +249,11 @@ def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOp
                 expected = f"a last axis of q's {heads} heads"
                 raise invalid(f"{name}.shape", list(value.shape), expected)
             values[name] = value.reshape(-1).tolist()
+        elif FIELDS[name].one_for_each == "kv_head" and value is not None:
+            if value.ndim > 2 or value.shape[-1:] not in ((), (1,), (kv_heads,)) or not value.size:
+                expected = f"a shape that broadcasts to [batch, kv_heads], with {kv_heads} KV heads"
+                raise invalid(f"{name}.shape", list(value.shape), expected)
+            values[name] = np.broadcast_to(value, (*value.shape[:-1], kv_heads)).ravel().tolist()
     if not values.get("dropout"):  # An older server refuses these, though they change nothing.
         for name in "dropout", "seed", "first_sequence", "first_head":
             values.pop(name, None)

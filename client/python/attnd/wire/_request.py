@@ -61,20 +61,30 @@ def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> N
 
 
 def stateless(
-    tensors: Mapping[str, Array], options: Mapping[str, Any], *, cuda_ipc: bool = False
+    given: Mapping[str, Any], options: Mapping[str, Any], *, cuda_ipc: bool = False
 ) -> WireRequest:
-    """Checks a stateless request. `tensors` holds q, k and v, and for gradients dout, out, lse."""
+    """Checks a stateless request. `given` holds q, k and v, and for gradients dout, out, lse."""
+    tensors = dict(given)
     is_backward = "dout" in tensors
     _options.check_names(options, _options.BackwardOptions if is_backward else _options.Options)
     ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
-    q, k, v = (check_rank(name, tensors[name], ragged=ragged) for name in "qkv")
-    out_shape = (*q[:-1], v[-1])
+    q, k = (check_rank(name, tensors[name], ragged=ragged) for name in "qk")
+    if options.get("value_dim") is None:
+        value_dim = check_rank("v", tensors["v"], ragged=ragged)[-1]
+    elif is_backward:
+        expected = "none in a backward request; pass k[..., :value_dim] as v, and add dv to dk"
+        raise invalid("value_dim", "one", expected)
+    elif tensors.pop("v") is None:
+        value_dim = _options.bounded("value_dim", options["value_dim"], 1, k[-1])
+    else:
+        raise invalid("v", "a tensor", "None with value_dim")
+    out_shape = (*q[:-1], value_dim)
     if options.get("dlse") is not None:
-        tensors = {**tensors, "dlse": options["dlse"]}
+        tensors["dlse"] = options["dlse"]
     for name in filter(tensors.__contains__, _roles.BACKWARD_INPUTS):
-        expected = out_shape[:-1] if name in ("lse", "dlse") else out_shape
-        if (shape := _tensors.shape_of(name, tensors[name])) != expected:
-            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(expected)}")
+        wanted = out_shape[:-1] if name in ("lse", "dlse") else out_shape
+        if (shape := _tensors.shape_of(name, tensors[name])) != wanted:
+            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(wanted)}")
     request = WireRequest(tensors, out_shape, options, cuda_ipc=cuda_ipc)
     request.check_bias_and_mask(kv_len=k[-3])
     return request
@@ -116,7 +126,8 @@ class WireRequest:
         self._bias_gradient = _options.flag("bias_gradient", options.get("bias_gradient", False))
         if self._bias_gradient and options.get("bias") is None:
             raise invalid("bias", None, "one with bias_gradient")
-        self.options = _options.encode(options, heads=out_shape[-2])
+        kv_heads = tensors["k"].shape[-2] if "k" in tensors else 1
+        self.options = _options.encode(options, out_shape[-2], kv_heads)
         values = dict(tensors)
         self._out_shape = out_shape
         self.score_shapes = {}
@@ -292,6 +303,8 @@ class WireRequest:
 
     def _output_specs(self) -> dict[str, Spec]:
         dtype, shape = next(iter(self.specs.values())).dtype, self._out_shape
+        if dtype == tensor_pb2.DATA_TYPE_FLOAT8_E4M3FN:
+            dtype = tensor_pb2.DATA_TYPE_BFLOAT16
         if not self.is_backward:
             return dict(out=Spec(dtype, shape), lse=Spec(tensor_pb2.DATA_TYPE_FLOAT32, shape[:-1]))
         batch = shape[0] if len(shape) == 4 else len(self.options.cu_seqlens_q[1:])

@@ -27,11 +27,13 @@ NUMPY_DTYPES: dict[pb.DataType, np.dtype[Any]] = {
     pb.DATA_TYPE_FLOAT16: np.dtype(np.float16),
     pb.DATA_TYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
     pb.DATA_TYPE_BOOL: np.dtype(np.bool_),
+    pb.DATA_TYPE_FLOAT8_E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
 }
 BITS = {dtype: np.dtype(f"<i{each.itemsize}") for dtype, each in NUMPY_DTYPES.items()}
 NAMES = {dtype: numpy_dtype.name for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 ANY = {name: dtype for dtype, name in NAMES.items()}
-FLOATS = {name: dtype for name, dtype in ANY.items() if name != "bool"}
+FP8 = NAMES[pb.DATA_TYPE_FLOAT8_E4M3FN]
+FLOATS = {name: dtype for name, dtype in ANY.items() if name not in ("bool", FP8)}
 
 
 class Spec(NamedTuple):
@@ -66,7 +68,7 @@ class HostTensor:
 
 
 def wire_dtype(field: str, dtype: object, allowed: dict[str, pb.DataType]) -> pb.DataType:
-    """Takes a name, or a dtype of NumPy or PyTorch. `allowed` is FLOATS or ANY."""
+    """Takes a name, or a dtype of NumPy or PyTorch. `allowed` is a part of ANY."""
     if (name := _name_of(dtype)) not in allowed:
         *others, last = allowed
         raise invalid(field, name, f"{', '.join(others)} or {last}")
@@ -77,6 +79,8 @@ def spec_of(name: str, value: Array) -> Spec:
     """Checks that `value` suits the role called `name`."""
     shape, is_boolean = shape_of(name, value), ROLES[name].is_boolean
     dtype = value.dtype.type if isinstance(value, np.ndarray) else value.dtype
+    if name in ("q", "k", "v") and _name_of(dtype) == FP8:
+        return Spec(ANY[FP8], shape)
     if is_boolean and (got := _name_of(dtype)) != "bool":
         raise invalid(f"{name}.dtype", got, "bool; pass an additive mask as bias")
     return Spec(wire_dtype(f"{name}.dtype", dtype, ANY if is_boolean else FLOATS), shape)

@@ -52,6 +52,11 @@ struct CacheOptions {
   absl::Duration lease = absl::Seconds(60);
   // Give no shape, or one for each layer if the layers differ.
   std::vector<LayerShape> shapes;
+  // With kFloat8E4M3, the server rounds K and V to FP8 as it appends. Steps and Read() still use
+  // `dtype`.
+  std::optional<DType> kv_dtype;
+  // Makes v the first value_dim columns of k, in every layer. Steps then give no v.
+  bool value_in_key = false;
 
   // Returns the shape of a layer that exists, with every field filled in.
   LayerShape ShapeOf(int layer) const;
@@ -166,7 +171,8 @@ class Cache {
   // several connections, unless it has `on_block`.
   absl::StatusOr<Result> Attend(int layer, const Step& step, const CallOptions& options = {});
 
-  // Appends k and v without attending. An append of any size happens whole or not at all.
+  // Appends k and v without attending. An append of any size happens whole or not at all. With
+  // CacheOptions::value_in_key, `v` is {}.
   absl::StatusOr<Stats> Append(int layer, const TensorRef& k, const TensorRef& v,
                                const CallOptions& options = {});
 

@@ -46,7 +46,7 @@ struct GradientPlaces {
 struct Request {
   TensorRef q;
   TensorRef k;
-  TensorRef v;
+  TensorRef v;  // It stays empty with options.value_dim.
   std::optional<TensorRef> bias;
   std::optional<TensorRef> mask;
   AttentionOptions options;

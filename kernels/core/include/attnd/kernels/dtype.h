@@ -8,7 +8,7 @@
 
 namespace attnd {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kBool };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kBool, kFloat8E4M3 };
 
 struct DTypeInfo {
   DType dtype;
@@ -19,10 +19,12 @@ struct DTypeInfo {
 };
 
 // The table of dtypes has one row for each, in the order of the enum.
-inline constexpr DTypeInfo kDTypeTable[] = {{DType::kFloat32, "float32", "fp32", 4, 0x1p-23},
-                                            {DType::kFloat16, "float16", "fp16", 2, 0x1p-10},
-                                            {DType::kBFloat16, "bfloat16", "bf16", 2, 0x1p-7},
-                                            {DType::kBool, "bool", "bool", 1, 1}};
+inline constexpr DTypeInfo kDTypeTable[] = {
+    {DType::kFloat32, "float32", "fp32", 4, 0x1p-23},
+    {DType::kFloat16, "float16", "fp16", 2, 0x1p-10},
+    {DType::kBFloat16, "bfloat16", "bf16", 2, 0x1p-7},
+    {DType::kBool, "bool", "bool", 1, 1},
+    {DType::kFloat8E4M3, "float8_e4m3fn", "fp8", 1, 0x1p-3}};
 
 constexpr const DTypeInfo& InfoOf(DType dtype) { return kDTypeTable[static_cast<int>(dtype)]; }
 
@@ -40,6 +42,9 @@ constexpr int SizeOf(DType dtype) {
 
 constexpr const char* Name(DType dtype) { return InfoOf(dtype).name; }
 constexpr double Epsilon(DType dtype) { return InfoOf(dtype).epsilon; }
+
+// Returns whether kernels compute in this dtype: float32, float16 or bfloat16.
+constexpr bool IsComputed(DType dtype) { return dtype <= DType::kBFloat16; }
 
 // Returns the dtype that has this name or short name.
 std::optional<DType> ParseDType(std::string_view name);

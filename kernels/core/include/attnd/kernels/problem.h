@@ -14,7 +14,7 @@
 
 namespace attnd {
 
-inline constexpr int64_t kMaxHeadDim = 512;
+inline constexpr int64_t kMaxHeadDim = 576;
 inline constexpr int64_t kMaxHeads = 1 << 16;
 inline constexpr int64_t kMaxBatch = 1 << 29;
 inline constexpr int64_t kMaxOffset = int64_t{1} << 40;
@@ -55,12 +55,16 @@ struct AttentionOptions {
   std::optional<uint64_t> seed;
   int64_t first_sequence = 0;
   int64_t first_head = 0;
+  int64_t value_dim = 0;
+  std::vector<float> q_scale;
+  std::vector<float> k_scale;
+  std::vector<float> v_scale;
 };
 
 struct ProblemSpec {
-  TensorSpec q;                    // [batch, q_len, heads, d]; a ragged problem has no batch axis.
-  TensorSpec k;                    // [batch, kv_len, kv_heads, d]
-  TensorSpec v;                    // [batch, kv_len, kv_heads, dv]
+  TensorSpec q;  // [batch, q_len, heads, d]; a ragged problem has no batch axis.
+  TensorSpec k;  // [batch, kv_len, kv_heads, d]
+  TensorSpec v;  // [batch, kv_len, kv_heads, dv]; with options.value_dim, no shape.
   std::optional<TensorSpec> bias;  // Broadcasts to [batch, heads, q_len, kv_len].
   std::optional<TensorSpec> mask;
   AttentionOptions options;
@@ -69,8 +73,9 @@ struct ProblemSpec {
 // Gives the size of each tensor's data. A tensor that is absent has size 0.
 struct TensorBytes {
   int64_t q = 0, k = 0, v = 0, bias = 0, mask = 0, alibi_slopes = 0, sinks = 0, out = 0, lse = 0;
+  int64_t scales = 0;
 
-  int64_t inputs() const { return q + k + v + bias + mask + alibi_slopes + sinks; }
+  int64_t inputs() const { return q + k + v + bias + mask + alibi_slopes + sinks + scales; }
   int64_t outputs() const { return out + lse; }
 };
 
@@ -89,6 +94,10 @@ struct Buffers {
   // starts n * page_stride_bytes after it, so pages may lie at any multiple of that stride.
   PageTable page_table;
   int64_t page_stride_bytes = 0;
+  // If this is set, the pages of k and v hold FP8 codes, whatever the problem's dtype. It then
+  // points at the scales of page 0; see Fp8Inputs::kPages.
+  const float* page_scales = nullptr;
+  const float* scales = nullptr;  // The values of Problem::scales().
 };
 
 // A ProblemSpec that is known to be valid.
@@ -102,6 +111,9 @@ class Problem {
   const TensorSpec& lse_spec() const { return lse_; }
   const TensorBytes& bytes() const { return bytes_; }
   bool ragged() const { return !spec_.options.cu_seqlens_q.empty(); }
+
+  // For an FP8 problem, returns the scales of q, k and v as [1 or batch, 3, kv_heads].
+  std::span<const float> scales() const { return scales_; }
 
   // Returns the segments in the order of their rows in memory. If all sequences have equal lengths
   // and offsets, they share one segment. Otherwise each sequence that has a query gets its own.
@@ -119,6 +131,7 @@ class Problem {
   TensorSpec out_;
   TensorSpec lse_;
   TensorBytes bytes_;
+  std::vector<float> scales_;
 };
 
 // Puts every tensor at one well-aligned address that must never be read. A plan made with these

@@ -56,6 +56,18 @@ struct PageTable {
   }
 };
 
+// Says which inputs hold FP8 codes, and how Segment::scales is laid out. Such an element stands for
+// the product of its code and its scale, rounded to the segment's dtype.
+enum class Fp8Inputs : uint8_t {
+  kNone,
+  // k and v are FP8 and lie in pages. Each page has [k and v, kPageTokens, kv_heads] scales that a
+  // Quantization wrote. Those of two pages lie as many bytes apart as their k does.
+  kPages,
+  kPagesOfK,       // The same where v is a part of k, and has k's scales.
+  kAll,            // q, k and v are FP8, and the scales are [3, kv_heads].
+  kAllBySequence,  // The same with [batch, 3, kv_heads].
+};
+
 // A [batch, head, row, key] array beside the scores. A broadcast axis has stride 0.
 struct ScoreView {
   const void* data = nullptr;  // Null when there is none.
@@ -96,6 +108,7 @@ struct Scoring {
 // the device that runs it, and are aligned to their element. Problem::Segments() makes valid ones.
 struct Segment {
   DType dtype = DType::kFloat32;
+  Fp8Inputs fp8 = Fp8Inputs::kNone;
   int32_t batch = 0;
   int32_t q_len = 0;
   int32_t kv_len = 0;
@@ -106,6 +119,7 @@ struct Segment {
 
   InputView q, k, v;
   PageTable page_table;
+  const float* scales = nullptr;  // See Fp8Inputs.
   OutputView out;
   OutputView lse;  // float32, one element for each row and head.
   Scoring scoring;
@@ -120,13 +134,38 @@ struct Segment {
   // rest, and the other rows of q, may still be being written.
   Range sequences;
   Range rows;
+
+  // These return the dtypes in which the inputs lie.
+  DType q_dtype() const { return fp8 >= Fp8Inputs::kAll ? DType::kFloat8E4M3 : dtype; }
+  DType kv_dtype() const { return fp8 != Fp8Inputs::kNone ? DType::kFloat8E4M3 : dtype; }
+
+  // These return an input's scales as a [batch or page, token, kv_head] array. It has no data
+  // unless the input is FP8.
+  ATTND_HOST_DEVICE InputView q_scales() const {
+    return fp8 >= Fp8Inputs::kAll ? ScalesOf(0) : InputView();
+  }
+  ATTND_HOST_DEVICE InputView k_scales() const { return ScalesOf(1); }
+  ATTND_HOST_DEVICE InputView v_scales() const {
+    return ScalesOf(fp8 == Fp8Inputs::kPagesOfK ? 1 : 2);
+  }
+
+ private:
+  // `input` is 0 for q, 1 for k and 2 for v.
+  ATTND_HOST_DEVICE InputView ScalesOf(int64_t input) const {
+    if (fp8 == Fp8Inputs::kNone) return {};
+    if (fp8 < Fp8Inputs::kAll) {
+      return {scales + (input - 1) * kPageTokens * kv_heads,
+              k.batch_stride / int64_t{sizeof(float)}, kv_heads, 1};
+    }
+    return {scales + input * kv_heads, fp8 == Fp8Inputs::kAllBySequence ? 3 * kv_heads : 0, 0, 1};
+  }
 };
 
 inline constexpr int64_t kScratchAlignment = 256;
 
 // Says how a device runs a segment. The name and the tiles follow from one sequence's lengths, head
-// dims, GQA ratio, dtype and options, and from whether it has pages. They never depend on its
-// pointers, part, neighbours or number of KV heads.
+// dims, GQA ratio, dtype and options, and from whether it has pages or FP8. They never depend on
+// its pointers, part, neighbours or number of KV heads.
 struct KernelPlan {
   const char* name = "";  // Static storage. Segments with equal names share a launch.
   int32_t tile_rows = 0;

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "attnd/kernels/available_cpus.h"
 #include "attnd/kernels/backward_segment.h"
+#include "attnd/kernels/fp8.h"
 #include "attnd/kernels/segment.h"
 
 namespace attnd {
@@ -36,6 +37,9 @@ class CpuAttention {
   // The same for the backward pass. A run that fails has written nothing.
   virtual absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const = 0;
   virtual absl::Status RunBackward(std::span<const BackwardSegment> segments) = 0;
+
+  // Returns when all rows are quantized.
+  virtual void Quantize(std::span<const Quantization> quantizations) = 0;
 };
 
 }  // namespace attnd

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "attnd/kernels/backward_segment.h"
+#include "attnd/kernels/fp8.h"
 #include "attnd/kernels/segment.h"
 
 namespace attnd {
@@ -23,7 +24,8 @@ absl::Status CudaStatus(cudaError_t error, std::string_view action);
 // not, so give each stream its own CudaAttention.
 class CudaAttention {
  public:
-  static constexpr int kMaxHeadDim = 256;
+  static constexpr int kMaxHeadDim = 576;
+  static constexpr int kMaxBackwardHeadDim = 256;
 
   struct Options {
     int device = 0;
@@ -48,6 +50,9 @@ class CudaAttention {
   // These two do for the backward pass what Plan() and Run() do for the forward pass.
   virtual absl::StatusOr<KernelPlan> PlanBackward(const BackwardSegment& segment) const = 0;
   virtual absl::Status RunBackward(std::span<const BackwardSegment> segments) = 0;
+
+  // Queues the quantizations on the stream, as Run() does.
+  virtual absl::Status Quantize(std::span<const Quantization> quantizations) = 0;
 };
 
 }  // namespace attnd
