@@ -13,6 +13,7 @@ namespace attnd::gpu {
 // the build short.
 enum class Variant : uint8_t {
   kPlain,    // It computes the scale, the band and the sinks.
+  kMasked,   // It adds only a mask. Hopper's forward kernels have this variant.
   kDropout,  // It adds only dropout. Hopper's fused backward kernel has this variant.
   kGeneral,  // It adds every option, and dropout. In the sm_80 family, it also reads pages.
 };
@@ -31,6 +32,7 @@ inline constexpr int kMaxHopperSharedBytes = 227 * 1024;
 
 // The largest head dim of the Hopper kernels and of those for FP8.
 inline constexpr int kMaxTunedHeadDim = 256;
+inline constexpr int kConsumerSlots = 64;  // A Hopper kernel's warpgroup has this many slots.
 
 struct Kernel {
   const void* function;  // __global__ void(LaunchPlan), or void(backward::Launch)
@@ -52,7 +54,7 @@ struct Kernel {
 
   // Returns whether this is a Hopper forward kernel with one consumer; see sm90/lone_consumer.cuh.
   bool small() const {
-    return family == Family::kSm90 && stage == Stage::kForward && tile_rows == 64;
+    return family == Family::kSm90 && stage == Stage::kForward && tile_rows == kConsumerSlots;
   }
 
   // Returns whether the kernel serves the head dims that no other does. It takes the columns of v

@@ -8,22 +8,19 @@
 namespace attnd::gpu {
 namespace {
 
-bool IsPlain(const Segment& segment, Family family) {
+Variant NeededVariant(const Segment& segment, Family family) {
   // The portable family's general kernels read pages, and have the smaller blocks that a few
   // queries want.
   constexpr int32_t kFewQueries = 16;
   if (family == Family::kSm80 &&
       (segment.page_table.pages != nullptr || segment.q_len <= kFewQueries))
-    return false;
-  return HasPlainScores(segment.scoring);
+    return Variant::kGeneral;
+  return VariantFor(segment.scoring);
 }
 
 bool SuitsOptions(const Kernel& kernel, const Segment& segment) {
-  if (kernel.variant == Variant::kGeneral) return true;
-  if (kernel.variant == Variant::kPlain) return IsPlain(segment, kernel.family);
-  Segment rest = segment;
-  rest.scoring.dropout = {};
-  return segment.scoring.dropout.active() && IsPlain(rest, kernel.family);
+  return kernel.variant == Variant::kGeneral ||
+         kernel.variant == NeededVariant(segment, kernel.family);
 }
 
 // Returns whether a kernel with one consumer is quicker than the next larger one.
@@ -49,7 +46,7 @@ bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
 std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
-  constexpr const char* kVariants[] = {"", "_dropout", "_general"};
+  constexpr const char* kVariants[] = {"", "_masked", "_dropout", "_general"};
   return absl::StrCat(
       kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)], Name(dtype), "_d",
       head_dim, value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",

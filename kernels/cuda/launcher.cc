@@ -114,9 +114,7 @@ absl::Status Launcher::LaunchSome(const Kernel& kernel, std::span<const backward
 
 template <typename Plan>
 absl::Status Launcher::Start(const Kernel& kernel, ScheduleOf<Plan> schedule) {
-  if (kernel.persistent()) {
-    for (Plan& plan : schedule.plans) ATTND_RETURN_IF_ERROR(sm90::EncodeTensorMaps(kernel, plan));
-  }
+  if (kernel.persistent()) ATTND_RETURN_IF_ERROR(sm90::EncodeTensorMaps(kernel, schedule.plans));
   const size_t offset = PlansOffset(schedule);
   LaunchOf<Plan> launch = {.device_segments = reinterpret_cast<Plan*>(device_plans_.get() + offset),
                            .claimed_items = reinterpret_cast<uint32_t*>(claimed_items_.get()),
@@ -140,7 +138,7 @@ absl::Status Launcher::Start(const Kernel& kernel, ScheduleOf<Plan> schedule) {
   ATTND_RETURN_IF_ERROR(
       CudaStatus(cudaLaunchKernelExC(config.get(), kernel.function, arguments), kernel.name));
   if constexpr (std::is_same_v<Plan, SegmentPlan>) {
-    if (const int32_t blocks = schedule.plans.back().merge_blocks.end; blocks > 0)
+    if (const int32_t blocks = schedule.plans.back().merge.blocks.end; blocks > 0)
       return CudaStatus(LaunchMerge(kernel, launch, blocks, stream_), "merging partial results");
   }
   return absl::OkStatus();

@@ -17,10 +17,46 @@ struct Chunk {
   }
 };
 
-// Folds kCount adjacent nodes of one level of the tree into the first. Bit n of `present` is clear
-// where node n is part of a longer run that starts before it, or lies past the end.
-template <int kCount>
-ATTND_DEVICE void FoldNodes(Chunk (&nodes)[kCount], uint32_t present) {
+// RowRuns reads the runs of one row. A fork shares the first of them with other forks.
+class RowRuns {
+ public:
+  ATTND_DEVICE RowRuns(const SegmentPlan& plan, int row_floats, int row, int chunk)
+      : row_(plan.partials + row * row_floats),
+        chunk_(chunk),
+        shared_count_(plan.shared.runs.count),
+        shared_offset_(shared_count_ > 0 ? plan.shared.partials - plan.partials : 0),
+        shared_stride_(plan.shared.run_rows * row_floats),
+        own_stride_(plan.PartRows() * row_floats) {}
+
+  ATTND_DEVICE Chunk Load(int run) const {
+    const float* const row = row_ + (run < shared_count_ ? shared_offset_ + run * shared_stride_
+                                                         : (run - shared_count_) * own_stride_);
+    const float2 header = __ldcg(reinterpret_cast<const float2*>(row));
+    return {{header.x, header.y},
+            __ldcg(reinterpret_cast<const float4*>(row + kPartialHeaderFloats) + chunk_)};
+  }
+
+ private:
+  const float* const row_;
+  const int chunk_, shared_count_;
+  // The workspace is far smaller than 2^31 floats.
+  const int shared_offset_, shared_stride_, own_stride_;
+};
+
+// Folds a thread's own nodes, from `first` on.
+ATTND_DEVICE Chunk FoldOwnNodes(const RowRuns& runs, uint64_t all_nodes, int first) {
+  constexpr int kCount = MergePlan::kThreadNodes;
+  const auto present = static_cast<uint32_t>(all_nodes >> first);
+  int run = CountOnes(all_nodes & ((uint64_t{1} << first) - 1));
+  Chunk nodes[kCount];
+  nodes[0] = {};
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    if (present >> n & 1) nodes[n] = runs.Load(run++);
+  }
 #pragma unroll
   for (int width = 1; width < kCount; width *= 2) {
 #pragma unroll
@@ -28,69 +64,21 @@ ATTND_DEVICE void FoldNodes(Chunk (&nodes)[kCount], uint32_t present) {
       if (present >> (n + width) & 1) nodes[n].FoldIn(nodes[n + width]);
     }
   }
+  return nodes[0];
 }
 
-// RowRuns reads and folds the runs of one row. A fork shares the first of them with other forks.
-class RowRuns {
- public:
-  ATTND_DEVICE RowRuns(const SegmentPlan& plan, int row_floats, int row, int chunk)
-      : starts_(plan.shared.runs.starts | plan.runs.starts),
-        shared_count_(plan.shared.runs.count),
-        shared_(plan.shared.partials + row * row_floats),
-        own_(plan.partials + row * row_floats),
-        shared_stride_(plan.shared.run_rows * row_floats),
-        own_stride_(plan.PartRows() * row_floats),
-        chunk_(chunk) {}
-
-  // Finds the level of the shortest run, and folds the tree from there, kInFlight nodes at a time.
-  ATTND_DEVICE Chunk FoldAll() const {
-    constexpr int kInFlight = 16, kRounds = kMaxSplits / kInFlight;
-    int level = 0;
-    for (const uint64_t odd :
-         {0xaaaaaaaaaaaaaaaa, 0x4444444444444444ul, 0x1010101010101010ul, 0x0100010001000100ul}) {
-      if ((starts_ & odd) != 0) break;
-      ++level;
-    }
-    Chunk rounds[kRounds] = {};
-    uint32_t rounds_present = 0;
-    int run = 0;
+// Folds the results of the threads that share four columns into the first one's. They lie `lanes`
+// lanes apart in one warp.
+ATTND_DEVICE void FoldSharers(Chunk& chunk, uint64_t all_nodes, int first, int lanes) {
 #pragma unroll 1
-    for (int round = 0; run < CountOnes(starts_); ++round) {
-      const uint64_t starts = starts_ >> (round * kInFlight << level);
-      Chunk nodes[kInFlight];
-      uint32_t present = 0;
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n) {
-        if (n << level >= kMaxSplits || (starts >> (n << level) & 1) == 0) continue;
-        present |= 1 << n;
-        nodes[n] = Load(run++);
-      }
-      FoldNodes(nodes, present);
-#pragma unroll
-      for (int n = 0; n < kRounds; ++n) {
-        if (n == round) rounds[n] = nodes[0];
-      }
-      rounds_present |= (present & 1) << round;
-    }
-    FoldNodes(rounds, rounds_present);
-    return rounds[0];
+  for (int width = MergePlan::kThreadNodes; lanes < kWarpSize; lanes *= 2, width *= 2) {
+    const auto next = [&](float own) { return __shfl_down_sync(kAllLanes, own, lanes); };
+    const auto& [denominator, sums] = chunk;
+    const Chunk right = {{next(denominator.reference), next(denominator.sum)},
+                         {next(sums.x), next(sums.y), next(sums.z), next(sums.w)}};
+    if (all_nodes >> first >> width & 1) chunk.FoldIn(right);
   }
-
- private:
-  ATTND_DEVICE Chunk Load(int run) const {
-    const float* const row = run < shared_count_ ? shared_ + run * shared_stride_
-                                                 : own_ + (run - shared_count_) * own_stride_;
-    const float2 header = __ldcg(reinterpret_cast<const float2*>(row));
-    return {{header.x, header.y},
-            __ldcg(reinterpret_cast<const float4*>(row + kPartialHeaderFloats) + chunk_)};
-  }
-
-  const uint64_t starts_;
-  const int shared_count_;
-  const float *const shared_, *const own_;
-  const int shared_stride_, own_stride_;  // The workspace is far smaller than 2^31 floats.
-  const int chunk_;
-};
+}
 
 // Writes the columns that a chunk holds; see tile/partial.cuh and StoreOutput().
 ATTND_DEVICE void StoreChunk(const Segment& segment, int64_t offset, int chunk, float4 values) {
@@ -110,14 +98,20 @@ ATTND_DEVICE void StoreChunk(const Segment& segment, int64_t offset, int chunk, 
   store(column + 8, values.z, values.w);
 }
 
-__global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(MergePlan::kThreads, 6)
     MergeRuns(const __grid_constant__ LaunchPlan launch, int row_floats) {
-  const SegmentPlan& plan = FindSegment<&SegmentPlan::merge_blocks>(launch, blockIdx.x);
+  const SegmentPlan& plan =
+      FindSegmentBy(launch, blockIdx.x, [](const SegmentPlan& each) { return each.merge.blocks; });
   const Segment& segment = plan.segment;
-  const uint32_t index = (blockIdx.x - plan.merge_blocks.begin) * kMergeThreads + threadIdx.x;
-  const uint32_t chunks = MergeChunks(segment.value_dim);
-  const uint32_t part_row = index / chunks, chunk = index % chunks;
-  if (part_row >= plan.PartRows()) return;
+  const MergePlan merge = plan.merge;
+  const uint32_t warp =
+      ((blockIdx.x - merge.blocks.begin) * MergePlan::kThreads + threadIdx.x) / kWarpSize;
+  const int lanes = kWarpSize >> merge.sharers_log2;
+  const int first_node = (Lane() << merge.sharers_log2) / kWarpSize * MergePlan::kThreadNodes;
+  const uint32_t chunks = MergePlan::Chunks(segment.value_dim);
+  const int own = warp * lanes + (Lane() & (lanes - 1)), count = plan.PartRows() * chunks;
+  // A thread past the end repeats the last chunk, since the whole warp has to shuffle.
+  const uint32_t index = Min(own, count - 1), part_row = index / chunks, chunk = index % chunks;
   const uint32_t token = part_row / segment.heads, head = part_row % segment.heads;
   const int sequence = segment.sequences.begin + token / segment.rows.size();
   const int row = segment.rows.begin + token % segment.rows.size();
@@ -125,11 +119,10 @@ __global__ void __launch_bounds__(kMergeThreads)
   float* const lse =
       static_cast<float*>(segment.lse.data) + segment.lse.Offset(sequence, row, head);
   const float sink = segment.scoring.Sink(head);
-  const RowRuns runs(plan, row_floats, part_row, chunk);
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-  const auto [denominator, sums] = runs.FoldAll();
+  Chunk folded = FoldOwnNodes(RowRuns(plan, row_floats, part_row, chunk), merge.nodes, first_node);
+  FoldSharers(folded, merge.nodes, first_node, lanes);
+  if (first_node > 0 || own >= count) return;
+  const auto [denominator, sums] = folded;
   const Normalization result = Normalize(denominator, sink);
   const float factor = result.factor;
   StoreChunk(segment, out_offset, chunk,
@@ -142,7 +135,7 @@ __global__ void __launch_bounds__(kMergeThreads)
 cudaError_t LaunchMerge(const Kernel& kernel, const LaunchPlan& launch, int blocks,
                         cudaStream_t stream) {
   // On Hopper its blocks may start before the attention kernel has ended, and then wait for that.
-  const LaunchConfig config(blocks, kMergeThreads, 0, stream, kernel.family == Family::kSm90);
+  const LaunchConfig config(blocks, MergePlan::kThreads, 0, stream, kernel.family == Family::kSm90);
   return cudaLaunchKernelEx(config.get(), MergeRuns, launch,
                             kPartialHeaderFloats + kernel.value_dim);
 }

@@ -8,12 +8,26 @@
 namespace attnd::gpu {
 namespace {
 
+// Returns whether all blocks of rows see about as many keys. They do without a causal mask, and
+// where a few rows end a long sequence.
+bool HasEvenBlocks(const Segment& segment) {
+  return segment.rows.begin + segment.scoring.band.upper >= segment.kv_len - segment.kv_len / 8 - 1;
+}
+
+// Returns SegmentLayout::lead_gap. If one block has to leave consumers idle, it should be the one
+// that sees the fewest keys. A mask's summary suits blocks that start at multiples of their size.
+int16_t LeadGap(const Segment& segment, const Kernel& kernel, int32_t pack) {
+  if (kernel.stage != Stage::kForward || !kernel.persistent() ||
+      kernel.variant != Variant::kPlain || HasEvenBlocks(segment))
+    return 0;
+  const int32_t idle = kernel.tile_rows - 1 - (segment.rows.size() * pack - 1) % kernel.tile_rows;
+  return static_cast<int16_t>(idle / kConsumerSlots * kConsumerSlots);
+}
+
 int32_t GroupHeads(const Segment& segment, int32_t pack, int64_t l2_bytes) {
   const int32_t sharing = segment.heads / segment.kv_heads / pack;
-  // Where all row blocks are equally long there is nothing to balance, and one KV head at a time is
-  // easiest on the cache. The same goes for a few rows at the end of a long sequence.
-  if (segment.rows.begin + segment.scoring.band.upper >= segment.kv_len - segment.kv_len / 8 - 1)
-    return sharing;
+  // With nothing to balance, one KV head at a time is easiest on the cache.
+  if (HasEvenBlocks(segment)) return sharing;
   const int64_t head_bytes = std::max<int64_t>(1, segment.kv_len) *
                              (segment.head_dim + segment.value_dim) * SizeOf(segment.dtype);
   const int64_t all_kv_heads = int64_t{segment.sequences.size()} * segment.kv_heads;
@@ -63,8 +77,10 @@ void SetCapTerms(double scale, double cap, SegmentLayout& layout) {
 
 }  // namespace
 
-bool HasPlainScores(const Scoring& scoring) {
-  return SoftmaxCanScale(scoring) && scoring.mask.data == nullptr && !scoring.dropout.active();
+Variant VariantFor(const Scoring& scoring) {
+  const bool masks = scoring.mask.data != nullptr, drops = scoring.dropout.active();
+  if (!SoftmaxCanScale(scoring) || (masks && drops)) return Variant::kGeneral;
+  return masks ? Variant::kMasked : drops ? Variant::kDropout : Variant::kPlain;
 }
 
 bool ScoresRowsAlike(const Scoring& scoring) {
@@ -123,12 +139,14 @@ SegmentLayout LayOutSegment(const Segment& segment, const Kernel& kernel, int32_
       .pack = pack,
       .pack_inverse = CeilDiv<uint32_t>(1u << 31, pack),
       .slot_blocks = CeilDiv(segment.rows.size() * pack, kernel.tile_rows),
+      .block_slots = static_cast<int16_t>(kernel.tile_rows),
+      .lead_gap = LeadGap(segment, kernel, pack),
       .group_heads = GroupHeads(segment, pack, gpu.l2_bytes)};
   layout.segment.scoring.scale = scale.rest;
   if (segment.scoring.softcap != 0) SetCapTerms(scale.rest, segment.scoring.softcap, layout);
   if (layout.slot_blocks == 1 && pack * segment.kv_heads == segment.heads) {
     layout.read_once = HasWholeCacheLines(segment);
-    layout.paced = !layout.read_once && !kernel.small();
+    layout.paced = !layout.read_once && !kernel.small() && segment.kv_heads > 1;
   }
   if (segment.kv_len == 0) layout.segment.page_table = {};
   return layout;

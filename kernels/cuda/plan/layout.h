@@ -21,8 +21,8 @@ struct GpuSize {
   int shared_bytes = 0;  // Each multiprocessor has this much shared memory.
 };
 
-// Returns whether the scores need nothing but the scale, the band and the sinks.
-bool HasPlainScores(const Scoring& scoring);
+// Returns the least that a kernel must compute for these scores.
+Variant VariantFor(const Scoring& scoring);
 
 // Returns whether a key's score depends only on the query's values, and not on its row.
 bool ScoresRowsAlike(const Scoring& scoring);

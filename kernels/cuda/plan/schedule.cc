@@ -39,7 +39,7 @@ struct Piece {
 };
 
 Piece WholePiece(const Segment& segment, const Kernel& kernel) {
-  const Splits splits(segment, kernel.tile_keys);
+  const Splits splits(segment, kernel);
   return {.segment = segment, .splits = splits, .own = {0, splits.count}};
 }
 
@@ -207,6 +207,52 @@ std::optional<RunChoice> ChooseRuns(std::span<const Piece> pieces, const Kernel&
   return best;
 }
 
+// The plan of a group of forks has nothing to merge, since each fork folds its own rows of it.
+MergePlan PlanMerge(const SegmentPlan& plan, int32_t first_block) {
+  MergePlan merge = {.blocks = {first_block, first_block}};
+  if (plan.partials == nullptr || plan.q_rows != nullptr) return merge;
+  const uint64_t starts = plan.shared.runs.starts | plan.runs.starts;
+  uint32_t all_starts = kMaxSplits;
+  for (uint64_t rest = starts; rest != 0; rest &= rest - 1) all_starts |= TrailingZeros(rest);
+  const int32_t level = TrailingZeros(all_starts);
+  for (uint64_t rest = starts; rest != 0; rest &= rest - 1)
+    merge.nodes |= uint64_t{1} << (TrailingZeros(rest) >> level);
+  const auto last_node = static_cast<uint32_t>(std::bit_width(merge.nodes)) - 1;
+  merge.sharers_log2 = static_cast<int32_t>(std::bit_width(last_node / MergePlan::kThreadNodes));
+  const int64_t threads = plan.PartRows() * MergePlan::Chunks(plan.segment.value_dim)
+                          << merge.sharers_log2;
+  merge.blocks.end += static_cast<int32_t>(CeilDiv<int64_t>(threads, MergePlan::kThreads));
+  return merge;
+}
+
+// A launch with few items leaves multiprocessors idle, and takes as long as one item does. This
+// gives each block the fewest consumers with which all items still run at once. A consumer is
+// quicker with the tensor cores to itself, and a slot's bits don't depend on its block.
+void SpreadOverIdleBlocks(std::span<SegmentPlan> plans, const Kernel& kernel, int32_t blocks) {
+  // Such a launch waits for each load, and not for the memory's bandwidth.
+  if (3 * plans.back().items.end >= 2 * blocks) return;
+  for (SegmentPlan& plan : plans) plan.paced = false;
+  for (int16_t slots = kConsumerSlots; slots < kernel.tile_rows; slots += kConsumerSlots) {
+    const auto slot_blocks = [&](const SegmentPlan& plan) {
+      return CeilDiv<int32_t>(plan.segment.rows.size() * plan.pack, slots);
+    };
+    const auto count = [&](const SegmentPlan& plan) {
+      return plan.items.size() / plan.slot_blocks * slot_blocks(plan);
+    };
+    if (std::transform_reduce(plans.begin(), plans.end(), 0, std::plus(), count) > blocks) continue;
+    int32_t items = 0;
+    for (SegmentPlan& plan : plans) {
+      plan.items = {items, items + count(plan)};
+      items = plan.items.end;
+      plan.slot_blocks = slot_blocks(plan);
+      plan.block_slots = slots;
+      plan.lead_gap = 0;
+      plan.read_once &= plan.slot_blocks == 1;
+    }
+    return;
+  }
+}
+
 int32_t ResidentBlocks(const Kernel& kernel, const GpuSize& gpu) {
   constexpr int kReservedBytes = 1024;  // CUDA keeps this much shared memory for each block.
   const int fitting = gpu.shared_bytes / (kernel.shared_bytes + kReservedBytes);
@@ -236,7 +282,7 @@ std::optional<Schedule> ScheduleForward(std::span<const Segment> segments, const
   // In a launch that reads the L2 cache's size several times over, the hint to evict first slows
   // the reads. It then pays only where it keeps a stack of many slots in that cache.
   const bool long_stream = KeyBytes(pieces, kernel) > 5.0 * options.gpu.l2_bytes;
-  int32_t items = 0, merge_blocks = 0;
+  int32_t items = 0;
   for (const int32_t i : order) {
     const Piece& piece = pieces[i];
     place[i] = static_cast<int32_t>(schedule.plans.size());
@@ -251,12 +297,6 @@ std::optional<Schedule> ScheduleForward(std::span<const Segment> segments, const
     if (plan.runs.count > 1 || piece.shares())
       plan.partials =
           options.workspace.Take<float>(plan.runs.count * plan.PartRows() * RowFloats(kernel));
-    plan.merge_blocks.begin = merge_blocks;
-    if (plan.partials != nullptr && !piece.is_group) {
-      merge_blocks += static_cast<int32_t>(
-          CeilDiv<int64_t>(plan.PartRows() * MergeChunks(plan.segment.value_dim), kMergeThreads));
-    }
-    plan.merge_blocks.end = merge_blocks;
   }
   for (size_t i = 0; i < pieces.size(); ++i) {
     SegmentPlan& plan = schedule.plans[place[i]];
@@ -266,6 +306,13 @@ std::optional<Schedule> ScheduleForward(std::span<const Segment> segments, const
     const int64_t first = int64_t{pieces[i].first_row} * plan.segment.heads;
     plan.shared = {group.runs, group.partials + first * RowFloats(kernel), group.PartRows()};
   }
+  int32_t merge_blocks = 0;
+  for (SegmentPlan& plan : schedule.plans) {
+    plan.merge = PlanMerge(plan, merge_blocks);
+    merge_blocks = plan.merge.blocks.end;
+  }
+  if (kernel.persistent()) SpreadOverIdleBlocks(schedule.plans, kernel, resident);
+  items = schedule.plans.back().items.end;
   constexpr int32_t kShortKeys = 512;
   schedule.short_items = pieces[order[0]].tiles <= kShortKeys / kernel.tile_keys;
   schedule.blocks = kernel.persistent() || schedule.stack_floats > 0 ? Min(items, resident) : items;

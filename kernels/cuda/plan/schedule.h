@@ -17,10 +17,6 @@
 
 namespace attnd::gpu {
 
-// The merge kernel has one thread for each four columns of each row.
-inline constexpr int kMergeThreads = 128;
-ATTND_HOST_DEVICE int32_t MergeChunks(int32_t value_dim) { return CeilDiv(value_dim, 16) * 4; }
-
 // A ScheduleOf holds all that a launch sends to the device.
 template <typename Plan>
 struct ScheduleOf {

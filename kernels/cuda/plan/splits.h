@@ -13,6 +13,7 @@
 
 #include "attnd/kernels/band.h"
 #include "attnd/kernels/segment.h"
+#include "kernels/cuda/kernel.h"
 
 namespace attnd::gpu {
 
@@ -20,6 +21,8 @@ inline constexpr int kMaxSplits = 64;
 
 // A partial result of one row is this many floats for its reference and sum, then its numerator.
 inline constexpr int kPartialHeaderFloats = 8;
+// A stack holds partial results in groups of this many rows.
+inline constexpr int kStackGroupRows = 8;
 
 ATTND_HOST_DEVICE int32_t CountOnes(uint64_t bits) {
 #ifdef __CUDA_ARCH__
@@ -40,12 +43,15 @@ struct Splits {
   int32_t hidden_tiles = 0;  // This many tiles lie between the sink tiles and the window.
 
   Splits() = default;
-  Splits(const Segment& segment, int32_t tile_keys) {
+  Splits(const Segment& segment, const Kernel& kernel) {
     const KeyTiles all =
-        VisitedTiles(segment.scoring.band, {0, segment.q_len}, segment.kv_len, tile_keys);
-    const int32_t wanted = Max(CeilDiv(WantedKeys(segment, all.count() * tile_keys), tile_keys),
-                               CeilDiv(all.count(), kMaxSplits));
-    tiles = static_cast<int32_t>(std::bit_ceil<uint32_t>(wanted));
+        VisitedTiles(segment.scoring.band, {0, segment.q_len}, segment.kv_len, kernel.tile_keys);
+    const int32_t keys = all.count() * kernel.tile_keys;
+    const uint32_t least =
+        std::bit_floor<uint32_t>(LeastKeys(segment, kernel, keys) / kernel.tile_keys);
+    const uint32_t wanted = Max(CeilDiv(FillingKeys(segment, kernel, keys), kernel.tile_keys),
+                                CeilDiv(all.count(), kMaxSplits));
+    tiles = static_cast<int32_t>(std::max(least, std::bit_ceil(wanted)));
     count = Max(1, CeilDiv(all.count(), tiles));
     sink_tiles = all.sink_tiles;
     hidden_tiles = all.window.begin - all.sink_tiles;
@@ -59,19 +65,26 @@ struct Splits {
   }
 
  private:
-  // Returns how many keys a split should have. Short splits let one sequence fill the GPU, and long
-  // ones spare a large batch the folds. This compromise may not look at the batch or the number of
-  // KV heads, since a client may cut along either.
-  static int32_t WantedKeys(const Segment& segment, int32_t keys) {
-    // A fold costs in proportion to the slots of a block.
+  // Short splits let one sequence fill the GPU, and long ones spare a large batch the folds. The
+  // compromise may not look at the batch or the number of KV heads, since a client may cut along
+  // either. The next two functions each bound a split from below, for `keys` keys in all.
+
+  // Returns the keys that are worth a fold. A fold costs in proportion to the slots of a block.
+  static int32_t LeastKeys(const Segment& segment, const Kernel& kernel, int32_t keys) {
     const int64_t slots = int64_t{segment.q_len} * (segment.heads / segment.kv_heads);
-    if (slots <= 64) return keys < 32768 ? 1024 : 2048;
-    // With this many rows, four heads fill an H100. With fewer, their splits make up for the rest.
-    constexpr int32_t kFillingRows = 4096;
-    if (keys <= 2048 || segment.q_len >= kFillingRows) return kMaxSequenceLength;
-    const int64_t filling = int64_t{keys} * segment.q_len / (kFillingRows / 2);
-    const int32_t least = slots > 2048 ? 4096 : keys > 4096 ? 2048 : 1024;
-    return static_cast<int32_t>(std::clamp<int64_t>(filling, least, Max(8192, keys / 8)));
+    if (slots <= 64) return keys >= 32768 ? 2048 : slots <= 16 ? 512 : 1024;
+    constexpr int32_t kFillingRows = 4096;  // With this many rows, four heads fill an H100.
+    if (segment.q_len >= kFillingRows || keys < 2048 + kernel.tile_keys) return kMaxSequenceLength;
+    // Long contexts with head dim 128 are those of language models, which have several KV heads.
+    return kernel.head_dim == 128 && keys >= 8192 ? 2048 : 1024;
+  }
+
+  // Returns the keys with which one sequence of four heads still gives half an H100 work. A longer
+  // split than the limit here would spare no more than a percent.
+  static int32_t FillingKeys(const Segment& segment, const Kernel& kernel, int32_t keys) {
+    const double slots = 1.0 * segment.q_len * Max(4, segment.heads / segment.kv_heads);
+    const double filling = keys * slots / kernel.tile_rows / 64;
+    return static_cast<int32_t>(std::min<double>(filling, Max(8192, keys / 8)));
   }
 };
 

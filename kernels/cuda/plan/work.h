@@ -50,6 +50,8 @@ struct alignas(16) SegmentLayout {
   int32_t pack;           // This is 1, or the number of query heads for each KV head.
   uint32_t pack_inverse;  // This is 2^31 / pack, rounded up.
   int32_t slot_blocks;    // Each head, or each pack of heads, has this many blocks of slots.
+  int16_t block_slots;    // A block has this many slots. On Hopper, that may be less than a tile's.
+  int16_t lead_gap;       // The first of those blocks is this many slots short.
   // This many heads or packs run together, since their K and V fit the L2 cache.
   int32_t group_heads;
   Splits splits;
@@ -64,8 +66,10 @@ struct alignas(16) SegmentLayout {
   ATTND_HOST_DEVICE int64_t PartRows() const {
     return int64_t{segment.sequences.size()} * segment.rows.size() * segment.heads;
   }
-  // Hopper loads q by TMA unless this holds.
-  ATTND_HOST_DEVICE bool gathers_q() const { return pack > 1 || q_rows != nullptr; }
+  // Hopper loads q by TMA unless this holds. TMA needs a consumer's slots to be whole rows.
+  ATTND_HOST_DEVICE bool gathers_q() const {
+    return pack > kConsumerSlots || (pack & (pack - 1)) != 0 || q_rows != nullptr;
+  }
 };
 
 // SharedRuns are the runs at the start of a fork's keys. Another plan computes them, once for all
@@ -76,10 +80,26 @@ struct SharedRuns {
   int64_t run_rows = 0;  // This many rows lead from one run's partial results to the next run's.
 };
 
+// A MergePlan says how the merge kernel folds the runs of a plan. It sees them as the nodes of one
+// level of the tree, which is the level of the shortest run. A thread folds kThreadNodes adjacent
+// nodes for four columns of a row, and the threads of those columns then fold each other's results.
+struct MergePlan {
+  static constexpr int kThreads = 128;
+  static constexpr int kThreadNodes = 8;
+
+  Range blocks;  // These blocks of the merge kernel do the work.
+  // Bit n is clear where node n is part of a longer run that starts before it, or lies past the
+  // end.
+  uint64_t nodes = 0;
+  int32_t sharers_log2 = 0;  // 2^sharers_log2 threads share the same four columns.
+
+  ATTND_HOST_DEVICE static int32_t Chunks(int32_t value_dim) { return CeilDiv(value_dim, 16) * 4; }
+};
+
 struct SegmentPlan : SegmentLayout {
   CUtensorMap q_map, k_map, v_map;  // Only the kernels that load by TMA use the maps.
   CUtensorMap last_v_map;  // Over pages, this is v_map cut to the keys that the last page holds.
-  Range merge_blocks;      // These blocks of the merge kernel fold this plan's runs.
+  MergePlan merge;
   SharedRuns shared;
   Summary mask_summary, bias_summary;
 };
@@ -110,16 +130,23 @@ struct LaunchOf {
 };
 using LaunchPlan = LaunchOf<SegmentPlan>;
 
-// Returns the segment whose range kNumbers holds `item`. It tries `guess` first, which may be null.
-template <auto kNumbers = &SegmentPlan::items, typename Plan>
-ATTND_HOST_DEVICE const Plan& FindSegment(const LaunchOf<Plan>& launch, int32_t item,
-                                          const Plan* guess = nullptr) {
-  if (guess != nullptr && (guess->*kNumbers).contains(item)) return *guess;
+// Returns the segment whose numbers(plan) hold `number`.
+template <typename Plan, typename Numbers>
+ATTND_HOST_DEVICE const Plan& FindSegmentBy(const LaunchOf<Plan>& launch, int32_t number,
+                                            Numbers numbers) {
   const Plan* first = launch.segments();
   for (int32_t count = launch.segment_count; count > 1; count -= count / 2) {
-    if ((first[count / 2].*kNumbers).begin <= item) first += count / 2;
+    if (numbers(first[count / 2]).begin <= number) first += count / 2;
   }
   return *first;
+}
+
+// Returns the segment that holds `item`. It tries `guess` first, which may be null.
+template <typename Plan>
+ATTND_HOST_DEVICE const Plan& FindSegment(const LaunchOf<Plan>& launch, int32_t item,
+                                          const Plan* guess = nullptr) {
+  if (guess != nullptr && guess->items.contains(item)) return *guess;
+  return FindSegmentBy(launch, item, [](const Plan& plan) { return plan.items; });
 }
 
 // An ItemPlace says which sequence, head and block an item stands for. Each sequence has `heads`
@@ -207,10 +234,10 @@ struct WorkItem : SegmentLayout {
     sequence = place.sequence;
     head = place.head * pack;
     kv_head = packs == segment.kv_heads ? place.head : head / (segment.heads / segment.kv_heads);
-    const int32_t first = place.block * tile_rows;
+    const int32_t end = (place.block + 1) * tile_rows - lead_gap, first = Max(0, end - tile_rows);
     const int32_t row = pack == 1 ? first : first / pack;
     skip = first - row * pack;
-    slots = Min(tile_rows, segment.rows.size() * pack - first);
+    slots = Min(end, segment.rows.size() * pack) - first;
     rows.begin = segment.rows.begin + row;
     rows.end = QueryOf(slots - 1).row + 1;
     out = static_cast<char*>(segment.out.data) +

@@ -55,7 +55,7 @@ struct Block {
     int32_t own_steps[Tiling::kConsumers];  // This many of the steps matter to each consumer.
     uint32_t needs;
     const SegmentPlan* plan;
-    StepList<kVariant == Variant::kGeneral ? 1024 : 0> list;
+    StepList<kVariant == Variant::kPlain ? 0 : 1024> list;
 
     ATTND_DEVICE int KeyAt(int n) const { return TileAt(list[n].index) * Tiling::kKeys; }
   };
@@ -70,11 +70,15 @@ struct Block {
   static constexpr int kWarps = kRows / kFragmentRows;
   using BiasBuffers =
       std::conditional_t<kVariant == Variant::kGeneral, BiasBuffer<Tiling::kKeys>[kWarps], char>;
-  static constexpr int kFreeBytes =
-      kSharedBytes - sizeof(QTile) * Tiling::kQStages * Tiling::kConsumers -
-      (sizeof(KTile) + sizeof(VTile)) * Tiling::kStages - sizeof(Task) * kTaskSlots -
-      sizeof(BiasBuffers) - /*barriers and padding*/ 256;
+  static constexpr int kUsedBytes = sizeof(QTile) * Tiling::kQStages * Tiling::kConsumers +
+                                    (sizeof(KTile) + sizeof(VTile)) * Tiling::kStages +
+                                    sizeof(Task) * kTaskSlots + sizeof(BiasBuffers) +
+                                    /*barriers and padding*/ 256;
+  static constexpr int kFreeBytes = kSharedBytes - kUsedBytes;
   static constexpr bool kHasNearPartials = kFreeBytes >= int{sizeof(NearChunks) * kWarps};
+  // A few more bytes in a Task would cost the most common kernel its near partials.
+  static_assert(kHasNearPartials || kVariant != Variant::kPlain || Tiling::kHeadDim != 128 ||
+                Tiling::kConsumers == 1);
   // Only a block with one consumer expects few slots.
   using SpareRow = float[LanePartial<Tiling::kValueDim>::kRowFloats];
   static constexpr int kSpareRows = Tiling::kConsumers > 1
@@ -103,7 +107,7 @@ struct Block {
     // The loaders of K and V are done with a task before the consumers can be.
     task_ring.Init(Tiling::kConsumers * kWarpgroupSize + kWarpSize, /*writers=*/kWarpSize);
     demand.Init(1);
-    ptx::fence_proxy_async();
+    ptx::fence_proxy_async(ptx::space_shared);
   }
 
   // The block's tasks are numbered 0, 1, 2, ...

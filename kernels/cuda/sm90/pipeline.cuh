@@ -23,6 +23,19 @@ ATTND_DEVICE bool ElectLane() {
   return chosen != 0;
 }
 
+// A CachePolicy says whether the bytes of a load are the first to leave the L2 cache again.
+struct CachePolicy {
+  ATTND_DEVICE explicit CachePolicy(bool evict_first) {
+    uint64_t first, usual;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    // evict_normal is not the same as no hint: it slows a long read by a tenth.
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(usual));
+    bits = evict_first ? first : usual;
+  }
+
+  uint64_t bits;
+};
+
 // A Barrier is an mbarrier. It completes a phase each time that all its arrivals and expected bytes
 // are in.
 class Barrier {
@@ -64,26 +77,18 @@ class Barrier {
 
   // Starts to copy as many tokens as the map's box holds into the tile, from its row `row` on. What
   // lies outside the tensor, a neighbouring sequence included, arrives as zeros.
-  // With `evict_first`, the bytes are the first to leave the L2 cache again.
   template <typename Tile>
   ATTND_DEVICE void Load(Tile& tile, int row, const CUtensorMap& map, int token, int head,
-                         int sequence, bool evict_first = false) {
+                         int sequence, CachePolicy policy = CachePolicy(false)) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      if (evict_first) {
-        asm volatile(
-            "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }" ::"r"(
-                SharedAddress(&tile.chunks[slab][row * 8])),
-            "l"(&map), "r"(slab * Tile::kSlabColumns), "r"(token), "r"(head), "r"(sequence),
-            "r"(SharedAddress(&state_))
-            : "memory");
-        continue;
-      }
-      const int32_t corner[] = {slab * Tile::kSlabColumns, token, head, sequence};
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, &tile.chunks[slab][row * 8],
-                                &map, corner, &state_);
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
+              SharedAddress(&tile.chunks[slab][row * 8])),
+          "l"(&map), "r"(slab * Tile::kSlabColumns), "r"(token), "r"(head), "r"(sequence),
+          "r"(SharedAddress(&state_)), "l"(policy.bits)
+          : "memory");
     }
   }
 

@@ -7,6 +7,7 @@
 #include "kernels/cuda/plan/work.h"
 #include "kernels/cuda/sm80/async_copy.cuh"
 #include "kernels/cuda/sm90/block.cuh"
+#include "kernels/cuda/sm90/tile_loader.cuh"
 #include "kernels/cuda/tile/scores.cuh"
 
 namespace attnd::gpu::sm90 {
@@ -16,12 +17,12 @@ template <typename Block>
 ATTND_DEVICE void DescribeTask(typename Block::Task& task, int index, int split) {
   constexpr int kKeys = Block::Tiling::kKeys;
   if (Lane() == 0) {
-    task.Locate(index, Block::kRows);
+    task.Locate(index, task.block_slots);
     task.SelectSplit(split, kKeys);
   }
   __syncwarp();
   // This kernel may have started before the one that writes the summaries has ended.
-  if constexpr (Block::kVariant == Variant::kGeneral)
+  if constexpr (Block::kVariant != Variant::kPlain)
     asm volatile("griddepcontrol.wait;" ::: "memory");
   task.list.FillNotEmpty(*task.plan, task, kKeys);
   const int steps = task.steps - task.list.skipped();
@@ -32,6 +33,19 @@ ATTND_DEVICE void DescribeTask(typename Block::Task& task, int index, int split)
   task.step_count = steps;
   task.unmasked_steps = task.UnmaskedSteps();
   if constexpr (Block::kVariant == Variant::kGeneral) task.needs = Needs::Of(task);
+}
+
+// Brings the partial results that the task will fold in back into the L2 cache. The keys that have
+// passed since they were stored may have pushed them out. Lane n takes level n of the stack.
+template <typename Block>
+ATTND_DEVICE void PrefetchStack(const LaunchPlan& launch, const typename Block::Task& task) {
+  constexpr int kRowFloats = LanePartial<Block::Tiling::kValueDim>::kRowFloats;
+  if (Lane() < Block::kHasNearPartials || (task.fold.folds >> Lane() & 1) == 0) return;
+  const int rows = CeilDiv(task.slots, kStackGroupRows) * kStackGroupRows;
+  const float* const stack = launch.stacks + int64_t{launch.stack_floats} * blockIdx.x;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(stack + Lane() * Block::kRows *
+                                                                              kRowFloats),
+               "r"(rows * kRowFloats * int{sizeof(float)}));
 }
 
 template <typename Block>
@@ -60,6 +74,7 @@ ATTND_DEVICE void ScheduleTasks(const LaunchPlan& launch, Block& block) {
       last = task.fold.last;
       block.task_ring.Fill(n);
       block.demand.Await(n);
+      if constexpr (Block::Tiling::kConsumers > 1) PrefetchStack<Block>(launch, task);
     }
     if (!launch.short_items) claimed = claim();
     index = gridDim.x + Uniform(claimed);
@@ -69,24 +84,26 @@ ATTND_DEVICE void ScheduleTasks(const LaunchPlan& launch, Block& block) {
   block.task_ring.Fill(n);
 }
 
-// Loads q for an item whose heads are not packed. The rows of one head are a box that TMA can copy.
+// Loads q for an item in which each consumer's slots are a box that TMA can copy. The map of q has
+// its heads before its tokens, which is the order of the slots.
 template <typename Block>
 ATTND_DEVICE void LoadQueryBoxes(Block& block, const typename Block::Task& task) {
   using Tiling = typename Block::Tiling;
-  const auto row = [&](int consumer) { return task.rows.begin + consumer * kWarpgroupRows; };
+  const auto has_slots = [&](int consumer) { return consumer * kConsumerSlots < task.slots; };
+  const auto row = [&](int consumer) { return task.QueryOf(consumer * kConsumerSlots).row; };
   if (!Tiling::kQInRegisters && task.q_use >= Tiling::kQStages && ElectLane()) {
     // The buffers stay busy until the last moment, so bring the rows as near as they can come.
 #pragma unroll 1
-    for (int consumer = 0; row(consumer) < task.rows.end; ++consumer)
-      Prefetch<typename Block::QTile>(task.plan->q_map, row(consumer), task.head, task.sequence);
+    for (int consumer = 0; has_slots(consumer); ++consumer)
+      Prefetch<typename Block::QTile>(task.plan->q_map, task.head, row(consumer), task.sequence);
   }
 #pragma unroll 1
   for (int consumer = 0; consumer < Tiling::kConsumers; ++consumer) {
     __syncwarp();
     Barrier& barrier = block.q_rings[consumer].AwaitEmpty(task.q_use);
-    if (row(consumer) < task.rows.end && ElectLane()) {
+    if (has_slots(consumer) && ElectLane()) {
       barrier.ArriveAndLoad(block.q[task.q_use % Tiling::kQStages][consumer], task.plan->q_map,
-                            row(consumer), task.head, task.sequence);
+                            task.head, row(consumer), task.sequence);
     } else {
       barrier.Arrive();
     }
@@ -109,6 +126,8 @@ ATTND_DEVICE void GatherQueries(Block& block, const typename Block::Task& task) 
 
 template <typename Block>
 ATTND_DEVICE void LoadQueries(const LaunchPlan& launch, Block& block) {
+  if (!launch.segments_on_device() && !launch.inline_segments[0].gathers_q())
+    PrefetchTensorMap(launch.inline_segments[0].q_map);
   const SegmentPlan* acquired = nullptr;
   for (uint32_t n = 0; block.AwaitTask(n) > 0; ++n) {
     const auto& task = block.task(n);
@@ -126,84 +145,20 @@ ATTND_DEVICE void LoadQueries(const LaunchPlan& launch, Block& block) {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Fills a tile from the pages that hold the keys from `key`. A weight of 0 would not cancel a NaN
-// in the unused rows of V's last page, so that page is read through a map that ends with the
-// sequence.
-template <bool kLoadsK, int kKeys, typename Task, int kStages, typename Tile>
-ATTND_DEVICE void LoadPages(const Task& task, int key, Ring<kStages>& ring, uint32_t use,
-                            Tile& tile) {
-  constexpr int kBoxKeys = PagedBoxKeys(kKeys);
-  const int kv_len = task.segment.kv_len;
-  const int32_t* const pages = task.segment.page_table.RowOf(task.sequence);
-  const auto page_of = [&](int key) {
-    return key < kv_len ? __ldg(pages + key / kPageTokens) : -1;
-  };
-  int page = page_of(key);  // This load is on its way while the buffer is still busy.
-  // The table's next sector of 32 bytes would otherwise queue behind the tiles.
-  if (const int later = key + 8 * kPageTokens; later < kv_len)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + later / kPageTokens));
-  Barrier& barrier = ring.AwaitEmpty(use);
-  barrier.ArriveExpecting<Tile>();
-#pragma unroll 1
-  for (int row = 0; row < kKeys; row += kBoxKeys, key += kBoxKeys) {
-    if (row > 0) page = page_of(key);
-    const CUtensorMap& map = kLoadsK                   ? task.plan->k_map
-                             : key + kBoxKeys > kv_len ? task.plan->last_v_map
-                                                       : task.plan->v_map;
-    barrier.Load(tile, row, map, key % kPageTokens, task.kv_head, page, task.read_once);
-  }
-}
-
-// Loads every task's tiles of K, or of V. The loader of K runs ahead, and asks for the next task.
-template <bool kLoadsK, typename Block, int kStages, typename Tile>
-ATTND_DEVICE void LoadTiles(const LaunchPlan& launch, Block& block, Ring<kStages>& ring,
-                            Tile (&stages)[kStages]) {
-  // The next task is asked for this many tiles ahead. That covers the claim, the look-up and the
-  // load of q.
-  constexpr int kNoticeTiles = Block::Tiling::kConsumers > 1 && Block::Tiling::kKeys <= 64 ? 6 : 3;
-  if (!launch.segments_on_device())
-    PrefetchTensorMap(kLoadsK ? launch.inline_segments[0].k_map : launch.inline_segments[0].v_map);
-  const CUtensorMap* acquired = nullptr;
-  uint32_t use = 0;
-  for (uint32_t n = 0; const int steps = block.AwaitTask(n); ++n) {
-    const auto& task = block.task(n);
-    const bool paged = task.segment.page_table.pages != nullptr;
-    const CUtensorMap& map = kLoadsK ? task.plan->k_map : task.plan->v_map;
-    if (&map != acquired && launch.segments_on_device()) {
-      AcquireTensorMap(map);
-      if (!kLoadsK && paged) AcquireTensorMap(task.plan->last_v_map);
-    }
-    acquired = &map;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++use) {
-      if (kLoadsK && step == Max(0, steps - kNoticeTiles)) block.demand.Arrive();
-      const int key = task.KeyAt(step);
-      Tile& tile = stages[use % kStages];
-      if (task.paced && use > 0) ring.AwaitFull(use - 1);
-      if (paged) {
-        LoadPages<kLoadsK, Block::Tiling::kKeys>(task, key, ring, use, tile);
-      } else {
-        Barrier& barrier = ring.AwaitEmpty(use);
-        barrier.ArriveExpecting<Tile>();
-        barrier.Load(tile, 0, map, key, task.kv_head, task.sequence, task.read_once);
-      }
-    }
-  }
-}
-
 template <typename Block>
 ATTND_DEVICE void Produce(const LaunchPlan& launch, Block& block) {
   const int warp = Uniform(threadIdx.x / kWarpSize);
-  if (warp == 0) {
-    ScheduleTasks(launch, block);
-  } else if (warp == 1) {
-    LoadQueries(launch, block);
-  } else if (ElectLane()) {
-    if (warp == 2) {
-      LoadTiles<true>(launch, block, block.k_ring, block.k);
+  // Four branches in a row would become a table of jumps, which is slow to read from a cold cache.
+  if (warp < 2) {
+    if (warp == 0) {
+      ScheduleTasks(launch, block);
     } else {
-      LoadTiles<false>(launch, block, block.v_ring, block.v);
+      LoadQueries(launch, block);
     }
+  } else if (warp == 2) {
+    LoadTiles<true>(launch, block, block.k_ring, block.k);
+  } else {
+    LoadTiles<false>(launch, block, block.v_ring, block.v);
   }
 }
 

@@ -20,7 +20,8 @@ class StepOptions {
   ATTND_DEVICE StepOptions(Block& block, const Task& task, int slot, int n, Range unmasked_steps)
       : block_(block), task_(task), slot_(slot), n_(n) {
     const Step step = task.list[n];
-    needs_ = Needs::In(step, kGeneral ? task.needs : 0, !unmasked_steps.contains(step.index));
+    const uint32_t of_task = kGeneral ? task.needs : kMasked ? Needs::kMask : 0;
+    needs_ = Needs::In(step, of_task, !unmasked_steps.contains(step.index));
     if (needs_ & Needs::kHiding) {
       visible_ = Options(task, slot, step).Visible(needs_);
       shown_ = visible_.ShownStripes();
@@ -69,6 +70,7 @@ class StepOptions {
 
  private:
   using Options = TileOptions<Axes::kRowsByKeys, kKeys>;
+  static constexpr bool kMasked = Block::kVariant == Variant::kMasked;
   static constexpr bool kGeneral = Block::kVariant == Variant::kGeneral;
 
   // Starts to copy the bias of the n-th step, if there is such a step.

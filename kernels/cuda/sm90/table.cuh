@@ -27,8 +27,11 @@ std::vector<Kernel> AllKernels() {
       MakeKernel<T, kPlain, Tiling<192, 128, 2, 128, 2, kShared>>(),
       MakeKernel<T, kPlain, Tiling<192, 192, 2, 112, 2, kShared>>(),
       MakeKernel<T, kPlain, Tiling<256, 256, 2, 80, 2, kShared>>(),
-      // Short tiles let a padding mask hide more of them.
+      // Short tiles let a padding mask hide more of them, and leave registers for the options.
+      MakeKernel<T, kMasked, Tiling<64, 64, 1, 64, 2, kRegisters, 3>>(),
+      MakeKernel<T, kMasked, Tiling<64, 64, 3, 64, 4, kRegisters>>(),
       MakeKernel<T, kGeneral, Tiling<64, 64, 3, 64, 4, kRegisters>>(),
+      MakeKernel<T, kMasked, Tiling<128, 128, 2, 128, 2, kRegisters>>(),
       // q stays in shared memory, which leaves registers for the options.
       MakeKernel<T, kGeneral, Tiling<128, 128, 2, 128, 2, kShared>>(),
       MakeKernel<T, kGeneral, Tiling<256, 256, 2, 64, 2, kShared>>(),

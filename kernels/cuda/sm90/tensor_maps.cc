@@ -5,6 +5,8 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
@@ -14,7 +16,6 @@ namespace {
 
 // One copy brings a slab of a SharedTile: 64 columns of a warpgroup's rows, or of a tile's keys.
 constexpr int kBoxColumns = 64;
-constexpr int kBoxQueries = 64;
 
 // Looks the driver's encoder up at run time, so that the program also starts where there is no
 // driver to link with.
@@ -25,9 +26,10 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-// `axes` are the lengths of dim, token, head and batch.
+// `axes` are the lengths of dim, token, head and batch. A box has `box_tokens` tokens of
+// `box_heads` heads.
 absl::Status Encode(const InputView& view, std::array<int32_t, 4> axes, int box_tokens,
-                    CUtensorMap& map) {
+                    CUtensorMap& map, int box_heads = 1) {
   static const auto encode = FindEncoder();
   if (encode == nullptr)
     return absl::UnavailableError("the CUDA driver lacks cuTensorMapEncodeTiled");
@@ -38,7 +40,8 @@ absl::Status Encode(const InputView& view, std::array<int32_t, 4> axes, int box_
   // The stride of an axis of length 1 is never used, but still has to be a multiple of 16.
   for (int i = 0; i < 3; ++i)
     strides[i] = axes[i + 1] == 1 ? 16 : element_strides[i] * sizeof(uint16_t);
-  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_tokens), 1, 1};
+  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_tokens),
+                            static_cast<cuuint32_t>(box_heads), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(view.data), lengths,
@@ -56,14 +59,25 @@ absl::Status EncodeContiguousKeys(int tile_keys, SegmentPlan& plan) {
   return Encode(s.v, {s.value_dim, s.kv_len, s.kv_heads, s.batch}, tile_keys, plan.v_map);
 }
 
-}  // namespace
+// Returns all that the maps of a segment's pages depend on.
+auto PoolOf(const Segment& s) {
+  const auto fields = [](const InputView& view) {
+    return std::tuple(view.data, view.batch_stride, view.token_stride, view.head_stride);
+  };
+  return std::tuple(s.page_table.pages != nullptr, s.page_table.pool_pages, fields(s.k),
+                    fields(s.v), s.kv_heads, s.head_dim, s.value_dim);
+}
 
-absl::Status EncodeTensorMaps(const Kernel& kernel, SegmentPlan& plan) {
+// The steps of a batch mostly share one pool, whose maps are then copied from the plan `before`.
+absl::Status EncodePlan(const Kernel& kernel, SegmentPlan& plan, const SegmentPlan* before) {
   const int tile_keys = kernel.tile_keys;
   const Segment& s = plan.segment;
   if (!plan.gathers_q()) {
-    ATTND_RETURN_IF_ERROR(
-        Encode(s.q, {s.head_dim, s.q_len, s.heads, s.batch}, kBoxQueries, plan.q_map));
+    // Tokens and heads trade places here, so that a box holds the heads of one row side by side.
+    InputView q = s.q;
+    std::swap(q.token_stride, q.head_stride);
+    ATTND_RETURN_IF_ERROR(Encode(q, {s.head_dim, s.heads, s.q_len, s.batch}, plan.pack, plan.q_map,
+                                 kConsumerSlots / plan.pack));
   }
   if (s.kv_len == 0) {
     // A map cannot be empty. Only tiles past the end are asked for, so any one token will do.
@@ -76,20 +90,38 @@ absl::Status EncodeTensorMaps(const Kernel& kernel, SegmentPlan& plan) {
       return Encode(view, {dim, tokens, s.kv_heads, s.page_table.pool_pages},
                     PagedBoxKeys(tile_keys), map);
     };
-    ATTND_RETURN_IF_ERROR(encode(s.k, s.head_dim, kPageTokens, plan.k_map));
-    ATTND_RETURN_IF_ERROR(encode(s.v, s.value_dim, kPageTokens, plan.v_map));
+    if (before != nullptr && PoolOf(before->segment) == PoolOf(s)) {
+      plan.k_map = before->k_map;
+      plan.v_map = before->v_map;
+    } else {
+      ATTND_RETURN_IF_ERROR(encode(s.k, s.head_dim, kPageTokens, plan.k_map));
+      ATTND_RETURN_IF_ERROR(encode(s.v, s.value_dim, kPageTokens, plan.v_map));
+    }
     return encode(s.v, s.value_dim, (s.kv_len - 1) % kPageTokens + 1, plan.last_v_map);
   }
   return EncodeContiguousKeys(tile_keys, plan);
 }
 
-absl::Status EncodeTensorMaps(const Kernel& kernel, backward::Plan& plan) {
+absl::Status EncodePlan(const Kernel& kernel, backward::Plan& plan) {
   const Segment& s = plan.segment;
   ATTND_RETURN_IF_ERROR(
       Encode(s.q, {s.head_dim, s.q_len, s.heads, s.batch}, kernel.tile_rows, plan.q_map));
   ATTND_RETURN_IF_ERROR(
       Encode(plan.dout, {s.value_dim, s.q_len, s.heads, s.batch}, kernel.tile_rows, plan.dout_map));
   return EncodeContiguousKeys(kernel.tile_keys, plan);
+}
+
+}  // namespace
+
+absl::Status EncodeTensorMaps(const Kernel& kernel, std::span<SegmentPlan> plans) {
+  for (size_t i = 0; i < plans.size(); ++i)
+    ATTND_RETURN_IF_ERROR(EncodePlan(kernel, plans[i], i > 0 ? &plans[i - 1] : nullptr));
+  return absl::OkStatus();
+}
+
+absl::Status EncodeTensorMaps(const Kernel& kernel, std::span<backward::Plan> plans) {
+  for (backward::Plan& plan : plans) ATTND_RETURN_IF_ERROR(EncodePlan(kernel, plan));
+  return absl::OkStatus();
 }
 
 }  // namespace attnd::gpu::sm90

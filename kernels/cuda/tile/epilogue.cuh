@@ -67,7 +67,7 @@ class SplitEnd {
   }
 
  private:
-  using Partial = LanePartial<kColumns>;
+  using Stacked = LanePartial<kColumns, kStackGroupRows>;
 
   // Writes lse, and leaves each row's factor in the place of its sum.
   ATTND_DEVICE void StoreLse(const WorkItem& item, int slot) {
@@ -109,30 +109,35 @@ class SplitEnd {
     const int last_slot = item.slots - 1;
     const auto entry = [&](int level, int half) {
       const int own = Min(slot + LaneRow(half), last_slot);
-      const int rows = Min(last_slot + 1, kFragmentRows), below = (level - kHasNear) * rows;
-      return spare.count > 0 && below + rows <= spare.count
-                 ? spare.data + (below + own) * Partial::kRowFloats
-                 : stack + (level * kBlockSlots + own) * Partial::kRowFloats;
+      const int rows = last_slot < kStackGroupRows ? kStackGroupRows : kFragmentRows;
+      const int below = (level - kHasNear) * rows;
+      const bool is_spare = spare.count > 0 && below + rows <= spare.count;
+      return Stacked(is_spare ? spare.data : stack, (is_spare ? below : level * kBlockSlots) + own);
     };
 #pragma unroll 1
     for (; folds != 0; folds &= folds - 1) {
       __syncwarp();
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        Partial(entry(__ffs(folds) - 1, half)).FoldInto(rows_[half], out, half);
+        entry(__ffs(folds) - 1, half).FoldInto(rows_[half], out, half);
     }
     float* const partials = item.partials;
     if (step.last && partials == nullptr) return false;
-    float* to[2];
+    const auto store = [&](auto place_of) {
+      // Both rows are looked up before a store can make the compiler read `item` again.
+      const decltype(place_of(0)) places[] = {place_of(0), place_of(1)};
+      __syncwarp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = item.PartialRow(item.QueryOf(slot + LaneRow(half)));
-      to[half] = step.last ? partials + row * Partial::kRowFloats : entry(step.level(), half);
-    }
-    __syncwarp();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (slot + LaneRow(half) <= last_slot) Partial(to[half]).Store(rows_[half], out, half);
+      for (int half = 0; half < 2; ++half) {
+        if (slot + LaneRow(half) <= last_slot) places[half].Store(rows_[half], out, half);
+      }
+    };
+    if (step.last) {
+      store([&](int half) {
+        return LanePartial<kColumns>(partials, item.PartialRow(item.QueryOf(slot + LaneRow(half))));
+      });
+    } else {
+      store([&](int half) { return entry(step.level(), half); });
     }
     return true;
   }

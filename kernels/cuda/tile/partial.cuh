@@ -54,22 +54,29 @@ ATTND_DEVICE Normalization Normalize(Denominator row, float sink) {
   return {total == 0 ? 0 : __fmul_rn(shrink, Reciprocal(total)), fmaf(log2, kLn2, top)};
 }
 
-// A LanePartial is a lane's share of the partial result at `row`. Each lane of a quad keeps a copy
-// of the denominator, so that a thread only ever reads back what it wrote itself.
-template <int kColumns>
+// A LanePartial is a lane's share of the n-th of the partial results from `first`. Each lane of a
+// quad keeps a copy of the denominator, so that a thread only ever reads back what it wrote itself.
+//
+// kInterleaved adjacent results lie together: their headers, and then four chunks of each in turn.
+// A stack interleaves a warp's eight rows, so that each access moves whole lines. With half lines,
+// the L1 cache has room for only half the loads in flight.
+template <int kColumns, int kInterleaved = 1>
 class LanePartial {
  public:
   static constexpr int kRowFloats = kPartialHeaderFloats + kColumns;
 
-  ATTND_DEVICE explicit LanePartial(float* row)
-      : denominator_(reinterpret_cast<Denominator*>(row) + Lane() % 4),
-        chunks_(reinterpret_cast<float4*>(row + kPartialHeaderFloats) + Lane() % 4) {}
+  ATTND_DEVICE LanePartial(float* first, uint32_t n) {
+    float* const group = first + n / kInterleaved * kInterleaved * kRowFloats;
+    const int lane = n % kInterleaved * 4 + Lane() % 4;
+    denominator_ = reinterpret_cast<Denominator*>(group) + lane;
+    chunks_ = reinterpret_cast<float4*>(group + kInterleaved * kPartialHeaderFloats) + lane;
+  }
 
   ATTND_DEVICE void Store(Denominator denominator, const Accumulator<kColumns>& out,
                           int half) const {
     *denominator_ = denominator;
 #pragma unroll
-    for (int i = 0; i < out.kPerRow; i += 4) chunks_[i] = ChunkOf(out, half, i);
+    for (int i = 0; i < out.kPerRow; i += 4) chunks_[i * kInterleaved] = ChunkOf(out, half, i);
   }
 
   // Folds the stored result, which has the earlier keys, into the one in registers.
@@ -78,7 +85,7 @@ class LanePartial {
     denominator = fold.denominator();
 #pragma unroll
     for (int i = 0; i < out.kPerRow; i += 4) {
-      const float4 mixed = fold.Mix(chunks_[i], ChunkOf(out, half, i));
+      const float4 mixed = fold.Mix(chunks_[i * kInterleaved], ChunkOf(out, half, i));
       out.at(half, i) = mixed.x;
       out.at(half, i + 1) = mixed.y;
       out.at(half, i + 2) = mixed.z;
@@ -135,8 +142,8 @@ class NearPartials {
 // This stands in for NearPartials in kernels that have no shared memory to spare.
 struct NoNearPartials {};
 
-// SpareRows is shared memory for further levels of the stack of a block's first warp. Its rows are
-// those of LanePartial. With as few slots as a decode step has, it holds the whole stack.
+// SpareRows is shared memory for further levels of the stack of a block's first warp. It is laid
+// out as the stack is. With as few slots as a decode step has, it holds the whole stack.
 struct SpareRows {
   float* data = nullptr;
   int count = 0;

@@ -114,6 +114,25 @@ TEST(WorkItems, RunLongestFirstWhereAllHeadsFitTheCache) {
   EXPECT_GT(items.front().steps, items.back().steps);
 }
 
+TEST(WorkItems, LeaveConsumersIdleOnlyInTheShortestBlockOfACausalSequence) {
+  const Kernel kernel = {.family = Family::kSm90, .tile_rows = 192, .tile_keys = 128};
+  const auto ends_of_blocks = [&](int64_t length, bool causal) {
+    const Segment segment = SegmentOf({.q_len = length, .kv_len = length}, {.causal = causal});
+    WorkItem item = {LayOutSegment(segment, kernel, 0, {})};
+    std::vector<int32_t> ends = {0};
+    for (int32_t index = item.items.end - 1; index >= 0; --index) {
+      item.Locate(index, kernel.tile_rows);
+      EXPECT_EQ(item.rows.begin, ends.back());
+      ends.push_back(item.rows.end);
+    }
+    return ends;
+  };
+  EXPECT_EQ(ends_of_blocks(448, true), (std::vector{0, 64, 256, 448}));
+  EXPECT_EQ(ends_of_blocks(449, true), (std::vector{0, 128, 320, 449}));
+  EXPECT_EQ(ends_of_blocks(384, true), (std::vector{0, 192, 384}));
+  EXPECT_EQ(ends_of_blocks(448, false), (std::vector{0, 192, 384, 448}));
+}
+
 TEST(WorkItems, FindTheirSegment) {
   LaunchPlan launch = {.segment_count = 3};
   SegmentPlan* plans = launch.inline_segments;
@@ -206,6 +225,19 @@ TEST(KernelChoice, CommonHeadDimsAreNotRoundedUpOnHopper) {
     const Kernel& kernel = *ChooseKernel(KernelsFor(Family::kSm90), segment).value();
     EXPECT_EQ(std::pair(kernel.head_dim, kernel.value_dim), std::pair(d, dv));
   }
+}
+
+TEST(KernelChoice, AMaskAloneTakesNoGeneralKernelOnHopper) {
+  const auto name = [](int64_t length, int64_t head_dim, Family family) {
+    Segment segment = SegmentOf(
+        {.dtype = DType::kBFloat16, .q_len = length, .kv_len = length, .head_dim = head_dim});
+    segment.scoring.mask.data = &segment;
+    return ChooseKernel(KernelsFor(family), segment).value()->name;
+  };
+  EXPECT_EQ(name(128, 64, Family::kSm90), "sm90_bfloat16_d64_masked_small");
+  EXPECT_EQ(name(512, 64, Family::kSm90), "sm90_bfloat16_d64_masked");
+  EXPECT_EQ(name(512, 128, Family::kSm90), "sm90_bfloat16_d128_masked");
+  EXPECT_EQ(name(512, 64, Family::kSm80), "sm80_bfloat16_d64_general");
 }
 
 TEST(Repack, BillsOnlyTheTensorsThatKernelsCannotAddress) {

@@ -59,7 +59,7 @@ class TilePrimitives : public testing::TestWithParam<Probe> {
     SegmentPlan plan = {LayOutSegment(
         c.problem().Segments({.q = Share(c.q), .k = Share(c.k), .v = Share(c.v), .out = out})[0],
         {.tile_rows = kProbeRows}, 0, {})};
-    ASSERT_TRUE(sm90::EncodeTensorMaps({.tile_keys = kProbeKeys}, plan).ok());
+    ASSERT_TRUE(sm90::EncodeTensorMaps({.tile_keys = kProbeKeys}, std::span(&plan, 1)).ok());
     ASSERT_EQ(RunProbe(GetParam(), plan), cudaSuccess);
     EXPECT_EQ(test::ToFloats(kType, {out, expected.size()}), test::ToFloats(kType, expected));
     for (const float after : test::ToFloats(kType, {out + expected.size(), expected.size()}))

@@ -51,7 +51,7 @@ int64_t TilesLoaded(const Schedule& schedule, const Kernel& kernel) {
     const SegmentLayout& layout = plan;
     WorkItem item = {layout};
     for (int32_t index = plan.items.begin; index < plan.items.end; ++index) {
-      item.Locate(index, kernel.tile_rows);
+      item.Locate(index, item.block_slots);
       for (int32_t n = 0; n < plan.runs[item.run].size(); ++n) {
         item.SelectSplit(n, kernel.tile_keys);
         tiles += item.steps;
@@ -108,9 +108,10 @@ TEST(Splits, CoverEachVisitedTileOnceAndFollowFromOneSequence) {
                                       .window_left = random.OneOf<int64_t>({-1, 5000}),
                                       .sink_tokens = random.OneOf({0, 4, 3000})};
     const Segment segment = SequencesOf(1, q_len, kv_len, options);
-    const Splits splits(segment, 128);
+    const Kernel kernel = {.head_dim = 128, .tile_rows = 128, .tile_keys = 128};
+    const Splits splits(segment, kernel);
     ASSERT_LE(splits.count, kMaxSplits);
-    ASSERT_EQ(Splits(SequencesOf(77, q_len, kv_len, options), 128).tiles, splits.tiles);
+    ASSERT_EQ(Splits(SequencesOf(77, q_len, kv_len, options), kernel).tiles, splits.tiles);
     const KeyTiles all = VisitedTiles(segment.scoring.band, segment.rows, segment.kv_len, 128);
     for (int32_t n = 0; n <= splits.count; ++n)
       ASSERT_EQ(all.CountBefore(splits.FirstTile(n)), Min(n * splits.tiles, all.count()));
@@ -125,11 +126,37 @@ TEST(Schedule, FillsTheGpuWithOneSequenceOfAnyFewQueries) {
   }
 }
 
+TEST(Schedule, NarrowsItsBlocksOnlyWhereMultiprocessorsWouldBeIdle) {
+  // Each of the 32 heads has 100 slots, and the keys are too few to split.
+  const SegmentPlan alone = ScheduleOnH100({SequencesOf(1, 100, 2000)}).plans[0];
+  EXPECT_EQ(alone.block_slots, 64);
+  EXPECT_EQ(alone.items.size(), 32 * 2);
+  const SegmentPlan batch = ScheduleOnH100({SequencesOf(3, 100, 2000)}).plans[0];
+  EXPECT_EQ(batch.block_slots, 128);
+  EXPECT_EQ(batch.items.size(), 3 * 32);
+}
+
 TEST(Schedule, GivesALargeBatchNoPartialResults) {
   const Schedule schedule = ScheduleOnH100({SequencesOf(132, 8, 32768)});
   EXPECT_GT(schedule.plans[0].splits.count, 1);
   EXPECT_EQ(schedule.plans[0].partials, nullptr);
-  EXPECT_TRUE(schedule.plans[0].merge_blocks.empty());
+  EXPECT_TRUE(schedule.plans[0].merge.blocks.empty());
+}
+
+TEST(Schedule, GivesEachRunANodeAndEachNodeAThreadOfTheMerge) {
+  test::Random random(2);
+  for (int i = 0; i < 200; ++i) {
+    const Schedule schedule = ScheduleOnH100(
+        {SequencesOf(random.LogUniform(8), random.LogUniform(64), random.LogUniform(1 << 20))});
+    const SegmentPlan& plan = schedule.plans[0];
+    ASSERT_EQ(plan.merge.blocks.empty(), plan.runs.count == 1);
+    if (plan.runs.count == 1) continue;
+    ASSERT_EQ(CountOnes(plan.merge.nodes), plan.runs.count);
+    const int32_t covered = MergePlan::kThreadNodes << plan.merge.sharers_log2;
+    ASSERT_LE(std::bit_width(plan.merge.nodes), covered);
+    ASSERT_GE(int64_t{plan.merge.blocks.size()} * MergePlan::kThreads,
+              plan.PartRows() * MergePlan::Chunks(128) << plan.merge.sharers_log2);
+  }
 }
 
 TEST(Schedule, FitsTheWorkspaceWithEveryKernelAtAnyLength) {
@@ -167,7 +194,7 @@ class Forks : public testing::Test {
     const Kernel& kernel = KernelFor(steps_[0]);
     std::multimap<int32_t, size_t> groups;
     for (const ForkGroup& group : FindForks(steps_, kernel)) {
-      const Splits splits(steps_[group.forks[0].segment], kernel.tile_keys);
+      const Splits splits(steps_[group.forks[0].segment], kernel);
       groups.emplace(group.shared_splits * splits.tiles * kernel.tile_keys, group.forks.size());
     }
     return groups;
@@ -208,7 +235,7 @@ TEST_F(Forks, ShareNoKeyThatOneOfThemSeesOtherwise) {
   EXPECT_TRUE(Groups().empty());
   steps_.resize(1);
   AddStep(0, 8192, 50, {.causal = true, .q_offset = {3000}});
-  EXPECT_EQ(Groups(), (std::multimap<int32_t, size_t>{{2048, 2}}));
+  EXPECT_EQ(Groups(), (std::multimap<int32_t, size_t>{{2560, 2}}));
 }
 
 }  // namespace
