@@ -74,9 +74,8 @@ struct Splits {
     const int64_t slots = int64_t{segment.q_len} * (segment.heads / segment.kv_heads);
     if (slots <= 64) return keys >= 32768 ? 2048 : slots <= 16 ? 512 : 1024;
     constexpr int32_t kFillingRows = 4096;  // With this many rows, four heads fill an H100.
-    if (segment.q_len >= kFillingRows || keys < 2048 + kernel.tile_keys) return kMaxSequenceLength;
-    // Long contexts with head dim 128 are those of language models, which have several KV heads.
-    return kernel.head_dim == 128 && keys >= 8192 ? 2048 : 1024;
+    const bool whole = segment.q_len >= kFillingRows || keys < 2048 + kernel.tile_keys;
+    return whole ? kMaxSequenceLength : 2048;
   }
 
   // Returns the keys with which one sequence of four heads still gives half an H100 work. A longer
