@@ -132,15 +132,15 @@ absl::Status CheckScoring(const AttentionOptions& options, const Dimensions& dim
   return absl::OkStatus();
 }
 
-absl::Status CheckDropout(const AttentionOptions& options) {
+absl::Status CheckDropout(const AttentionOptions& options, const Dimensions& dims) {
   if (!(0 <= options.dropout && options.dropout <= 1)) {
     return Invalid("dropout", options.dropout, "a probability from 0 to 1");
   }
   if (options.dropout > 0 && !options.seed) {
     return Invalid("seed", "nothing", "one with dropout, and the same one in both passes");
   }
-  ATTND_RETURN_IF_ERROR(CheckRange("first_sequence", options.first_sequence, 0, kMaxBatch));
-  return CheckRange("first_head", options.first_head, 0, kMaxHeads);
+  ATTND_RETURN_IF_ERROR(CheckRange("first_sequence", options.first_sequence, 0, kMaxBatch - dims.batch));
+  return CheckRange("first_head", options.first_head, 0, kMaxHeads - dims.heads);
 }
 
 // Checks bias or mask, and returns its size.
@@ -217,7 +217,7 @@ absl::StatusOr<Problem> Problem::Create(ProblemSpec unchecked) {
   ATTND_RETURN_IF_ERROR(CheckDimensions(dims));
   ATTND_RETURN_IF_ERROR(CheckPositions(options, dims.batch));
   ATTND_RETURN_IF_ERROR(CheckScoring(options, dims));
-  ATTND_RETURN_IF_ERROR(CheckDropout(options));
+  ATTND_RETURN_IF_ERROR(CheckDropout(options, dims));
   ATTND_ASSIGN_OR_RETURN(bytes.bias, ScoreTensorBytes("bias", spec.bias, /*boolean=*/false, dims));
   ATTND_ASSIGN_OR_RETURN(bytes.mask, ScoreTensorBytes("mask", spec.mask, /*boolean=*/true, dims));
   bytes.alibi_slopes = std::ssize(options.alibi_slopes) * SizeOf(DType::kFloat32);

@@ -83,7 +83,7 @@ TEST(Problem, RefusesBadOptions) {
   ExpectRefused({.dropout = NAN, .seed = 1}, "dropout: got nan");
   ExpectRefused({.dropout = 0.1}, "seed: got nothing");
   ExpectRefused({.first_sequence = -1}, "first_sequence: got -1");
-  ExpectRefused({.first_head = kMaxHeads + 1}, "first_head: got 65537");
+  ExpectRefused({.first_head = kMaxHeads - 1}, "first_head: got 65535");
 }
 
 TEST(Problem, RefusesBadCuSeqlens) {

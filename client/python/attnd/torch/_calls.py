@@ -87,7 +87,7 @@ def tangent_refusal(name: str) -> str:
 
 
 def needs_gradient(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+    return bool(tensor.requires_grad and torch.is_grad_enabled())
 
 
 def refuse_gradients(reason: str = _CONSTANT, /, **tensors: object) -> None:
