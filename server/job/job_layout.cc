@@ -78,7 +78,9 @@ BackwardBuffers BuffersToPlanWith(const JobInputs& inputs) {
   for (const RoleInfo& info : kRoles) {
     if (tensors[info.role] == nullptr) tensors[info.role] = aligned;
   }
-  return ToBuffers(tensors, aligned, aligned, aligned, aligned, inputs.pages);
+  BackwardBuffers buffers = ToBuffers(tensors, aligned, aligned, aligned, aligned, inputs.pages);
+  buffers.bias_sums = PlaceholderBackwardBuffers().bias_sums;
+  return buffers;
 }
 
 }  // namespace attnd

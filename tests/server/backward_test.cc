@@ -127,6 +127,20 @@ TEST(BackwardJob, AdmissionCountsItsFlopsAndAllItsTensors) {
   EXPECT_EQ(stats.output_bytes, 3 * kTensorBytes);
 }
 
+TEST(BackwardJob, AdmissionCountsTheProductsThatABiasGradientRepeats) {
+  ProblemSpec forward = MakeSpec({.q_len = 128, .kv_len = 128});
+  forward.bias = TensorSpec{DType::kFloat32, {128, 128}};
+  BackwardSpec spec = MakeBackwardSpec(forward);
+  spec.bias_gradient = true;
+  const BackwardProblem problem = BackwardProblem::Create(spec).value();
+  const auto admit = [&](double flops) {
+    return Job::Admit(*Rig({.max_request_flops = flops}).scheduler, problem, {}).status();
+  };
+  constexpr double kFlops = 14.0 * 64 * 128 * 128;
+  EXPECT_THAT(admit(kFlops - 1), Fails(kInvalidArgument, "max_request_flops"));
+  EXPECT_TRUE(admit(kFlops).ok());
+}
+
 // They take no bytes, but a kernel visits each of their heads.
 TEST(BackwardJob, SequencesWithoutKeysCountTowardTheLimitAndAreSliced) {
   const auto problem = [](int empty_sequences, int64_t heads) {
