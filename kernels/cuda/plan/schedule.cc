@@ -225,13 +225,25 @@ MergePlan PlanMerge(const SegmentPlan& plan, int32_t first_block) {
   return merge;
 }
 
+// Returns whether a narrower block could skip a hidden tile that a wider one visits. A NaN in that
+// tile of V would then show in a large batch, and not in a small one.
+bool SkipsTilesByBlock(const SegmentPlan& plan, const Kernel& kernel) {
+  const Segment& s = plan.segment;
+  const int32_t last_split = plan.runs.end - 1;
+  return plan.mask_summary.cells != nullptr || plan.bias_summary.cells != nullptr ||
+         s.rows.end - 1 + s.scoring.band.lower > 0 ||
+         s.rows.begin + s.scoring.band.upper < plan.splits.FirstTile(last_split) * kernel.tile_keys;
+}
+
 // A launch with few items leaves multiprocessors idle, and takes as long as one item does. This
 // gives each block the fewest consumers with which all items still run at once. A consumer is
 // quicker with the tensor cores to itself, and a slot's bits don't depend on its block.
 void SpreadOverIdleBlocks(std::span<SegmentPlan> plans, const Kernel& kernel, int32_t blocks) {
   // Such a launch waits for each load, and not for the memory's bandwidth.
-  if (3 * plans.back().items.end >= 2 * blocks) return;
+  if (plans.back().items.end >= 2 * blocks / 3) return;
   for (SegmentPlan& plan : plans) plan.paced = false;
+  const auto skips = [&](const SegmentPlan& plan) { return SkipsTilesByBlock(plan, kernel); };
+  if (std::ranges::any_of(plans, skips)) return;
   for (int16_t slots = kConsumerSlots; slots < kernel.tile_rows; slots += kConsumerSlots) {
     const auto slot_blocks = [&](const SegmentPlan& plan) {
       return CeilDiv<int32_t>(plan.segment.rows.size() * plan.pack, slots);

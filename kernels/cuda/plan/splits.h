@@ -67,7 +67,8 @@ struct Splits {
  private:
   // Short splits let one sequence fill the GPU, and long ones spare a large batch the folds. The
   // compromise may not look at the batch or the number of KV heads, since a client may cut along
-  // either. The next two functions each bound a split from below, for `keys` keys in all.
+  // either. The next two functions each ask for a length, for `keys` keys in all. The first is
+  // rounded down to a power of two of tiles, the second up, and the longer one counts.
 
   // Returns the keys that are worth a fold. A fold costs in proportion to the slots of a block.
   static int32_t LeastKeys(const Segment& segment, const Kernel& kernel, int32_t keys) {

@@ -220,7 +220,7 @@ struct WorkItem : SegmentLayout {
   // Finds the slots and the run of item number `index`. The last blocks of slots come first, since
   // under a causal mask they take longest. The first runs come first for the same reason. The
   // launch then ends on short items, and the multiprocessors finish together.
-  ATTND_HOST_DEVICE void Locate(int32_t index, int32_t tile_rows) {
+  ATTND_HOST_DEVICE void Locate(int32_t index, int32_t most_slots) {
     uint32_t from_end = items.end - 1 - index;
     run = 0;
     if (runs.count > 1) {
@@ -234,7 +234,7 @@ struct WorkItem : SegmentLayout {
     sequence = place.sequence;
     head = place.head * pack;
     kv_head = packs == segment.kv_heads ? place.head : head / (segment.heads / segment.kv_heads);
-    const int32_t end = (place.block + 1) * tile_rows - lead_gap, first = Max(0, end - tile_rows);
+    const int32_t end = (place.block + 1) * most_slots - lead_gap, first = Max(0, end - most_slots);
     const int32_t row = pack == 1 ? first : first / pack;
     skip = first - row * pack;
     slots = Min(end, segment.rows.size() * pack) - first;

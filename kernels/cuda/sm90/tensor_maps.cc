@@ -26,10 +26,10 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-// `axes` are the lengths of dim, token, head and batch. A box has `box_tokens` tokens of
-// `box_heads` heads.
-absl::Status Encode(const InputView& view, std::array<int32_t, 4> axes, int box_tokens,
-                    CUtensorMap& map, int box_heads = 1) {
+// `axes` are the lengths of the view's dim, token, head and batch axes. A box has `box_inner` steps
+// along the token axis, for each of `box_outer` steps along the head axis.
+absl::Status Encode(const InputView& view, std::array<int32_t, 4> axes, int box_inner,
+                    CUtensorMap& map, int box_outer = 1) {
   static const auto encode = FindEncoder();
   if (encode == nullptr)
     return absl::UnavailableError("the CUDA driver lacks cuTensorMapEncodeTiled");
@@ -40,8 +40,8 @@ absl::Status Encode(const InputView& view, std::array<int32_t, 4> axes, int box_
   // The stride of an axis of length 1 is never used, but still has to be a multiple of 16.
   for (int i = 0; i < 3; ++i)
     strides[i] = axes[i + 1] == 1 ? 16 : element_strides[i] * sizeof(uint16_t);
-  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_tokens),
-                            static_cast<cuuint32_t>(box_heads), 1};
+  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_inner),
+                            static_cast<cuuint32_t>(box_outer), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(view.data), lengths,

@@ -136,6 +136,15 @@ TEST(Schedule, NarrowsItsBlocksOnlyWhereMultiprocessorsWouldBeIdle) {
   EXPECT_EQ(batch.items.size(), 3 * 32);
 }
 
+TEST(Schedule, KeepsWideBlocksWhereNarrowOnesWouldSkipOtherTiles) {
+  const auto slots = [](int64_t kv_len, AttentionOptions options) {
+    return ScheduleOnH100({SequencesOf(1, 32, kv_len, std::move(options))}).plans[0].block_slots;
+  };
+  EXPECT_EQ(slots(4096, {.causal = true}), 64);
+  EXPECT_EQ(slots(4096, {.causal = true, .window_left = 999}), 128);
+  EXPECT_EQ(slots(4096 + 8, {.causal = true}), 128);  // The first rows don't see the last split.
+}
+
 TEST(Schedule, GivesALargeBatchNoPartialResults) {
   const Schedule schedule = ScheduleOnH100({SequencesOf(132, 8, 32768)});
   EXPECT_GT(schedule.plans[0].splits.count, 1);
