@@ -24,11 +24,13 @@ import grpc
 import ml_dtypes
 import numpy as np
 
-import attnd
-from attnd.v1.saved_pb2 import OpenCacheRequest
+from package import attnd
 from processes import Server, program
 from workloads import DIM, HEADS, KV_HEADS
 
+from attnd.v1.saved_pb2 import OpenCacheRequest  # isort: skip
+
+PARTS = ("host", "store", "open")
 LAYERS = 32
 TOKEN_BYTES = 2 * KV_HEADS * DIM * 2  # Of one layer.
 PIECE_BYTES = 8 << 20
@@ -41,6 +43,10 @@ def tensor(tokens: int, heads: int) -> Any:
     return values.astype(ml_dtypes.bfloat16)
 
 
+def connect(address: str) -> attnd.Client:
+    return attnd.Client(address, shared_memory=True)
+
+
 def new_cache(client: attnd.Client, layers: int = LAYERS, reserve: int = 0) -> attnd.Cache:
     return client.create_cache(
         layers=layers, kv_heads=KV_HEADS, head_dim=DIM, dtype="bfloat16", reserve_tokens=reserve
@@ -48,7 +54,10 @@ def new_cache(client: attnd.Client, layers: int = LAYERS, reserve: int = 0) -> a
 
 
 def filled(client: attnd.Client, tokens: int, layers: int = LAYERS, seed: int = 0) -> attnd.Cache:
-    cache, keys = new_cache(client, layers), tensor(tokens + 1024, KV_HEADS)
+    """The keys travel in shared memory, which is quickest. Decode steps are too small for it."""
+    cache, values = new_cache(client, layers), tensor(tokens + 1024, KV_HEADS)
+    keys = client.empty(values.shape, values.dtype)
+    keys[...] = values
     for layer in range(layers):
         start = seed * LAYERS + layer
         cache.append(layer, keys[:, start : start + tokens], keys[:, :tokens])
@@ -79,7 +88,7 @@ def decode(
     to: Path,
 ) -> None:
     steps = []
-    with attnd.Client(address) as client, filled(client, tokens, layers=1) as cache:
+    with connect(address) as client, filled(client, tokens, layers=1) as cache:
         ready.set()
         while not stop.is_set():
             steps.append(timed(lambda: token(cache)))
@@ -99,7 +108,7 @@ def neighbour(address: str, tokens: int, busy: list[Span]) -> Iterator[None]:
         process.start()
         if not ready.wait(120):
             raise SystemExit("the decoding process did not start")
-        idle = timed(lambda: time.sleep(2))
+        idle = timed(lambda: time.sleep(1))
         yield
         stop.set()
         process.join()
@@ -150,8 +159,9 @@ def serving(args: argparse.Namespace, *flags: str) -> Iterator[tuple[str, attnd.
         "--max-queue-bytes=2GiB",
     ]
     with contextlib.ExitStack() as stack:
+        command += [f"--region-socket={stack.enter_context(tempfile.TemporaryDirectory())}/regions"]
         address = Server(stack, "attnd", command, timeout=120).address
-        yield address, stack.enter_context(attnd.Client(address))
+        yield address, stack.enter_context(connect(address))
 
 
 def push_out(client: attnd.Client, tokens: int) -> None:
@@ -160,7 +170,7 @@ def push_out(client: attnd.Client, tokens: int) -> None:
 
 
 def report(what: str, size: int, ours: float, plain: float, plain_name: str) -> None:
-    print(f"{what}: {size / ours / 1e9:.1f} GB/s, {plain / ours:.2f} x {plain_name}")
+    print(f"{what}: {size / ours / 1e9:.1f} GB/s, {plain / ours:.2f} x {plain_name}", flush=True)
 
 
 def from_host_memory(args: argparse.Namespace) -> None:
@@ -236,7 +246,7 @@ def open_resident(args: argparse.Namespace) -> None:
             spans = []
             for _ in range(20):
                 spans.append(timed(lambda: call(message)))
-                time.sleep(0.05)  # The forks end with their leases.
+                time.sleep(0.02)  # The forks end with their leases.
             return seconds(spans)
 
         request = OpenCacheRequest(name="context", lease_seconds=0.1).SerializeToString()
@@ -249,15 +259,19 @@ def open_resident(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--tokens", type=int, default=32768, help="at least 4096")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="where the store goes (default: the temporary folder)")
     args = parser.parse_args()
     args.bytes = LAYERS * args.tokens * TOKEN_BYTES
-    from_host_memory(args)
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        from_store(args, Path(folder))
-    open_resident(args)
+    if "host" in args.parts:
+        from_host_memory(args)
+    if "store" in args.parts:
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            from_store(args, Path(folder))
+    if "open" in args.parts:
+        open_resident(args)
 
 
 if __name__ == "__main__":

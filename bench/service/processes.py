@@ -1,6 +1,7 @@
 """The servers and the load generators of service.py, as child processes."""
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -89,8 +91,11 @@ class Child:
         return str(self._log.read()[-2000:]).strip()
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """By the process's CPU clock. /proc counts in steps of 10 ms."""
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(self._process.pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        return time.clock_gettime(clock.value)
 
     @contextlib.contextmanager
     def resident_samples(self) -> Iterator[list[float]]:
