@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "attnd/kernels/status_macros.h"
-#include "server/memory/streaming_copy.h"
+#include "attnd/kernels/streaming_copy.h"
 
 namespace attnd {
 namespace {
@@ -55,7 +55,7 @@ absl::Status UploadOn(StagingLane& lane, std::span<const Copy> copies) {
     if (piece.pinned) return lane.StartUpload(piece);
     if (!staged.Precedes(piece)) ATTND_RETURN_IF_ERROR(flush());
     if (staged.bytes == 0) staged = {.to = piece.to, .from = place, .pinned = true};
-    StreamingCopy(place, piece.from, piece.bytes);
+    StreamingCopier().Copy(place, piece.from, piece.bytes);
     staged.bytes += piece.bytes;
     return staged.bytes >= kUploadPieceBytes ? flush() : absl::OkStatus();
   };

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "attnd/kernels/status_macros.h"
+#include "attnd/kernels/streaming_copy.h"
 
 namespace attnd::client {
 namespace {
@@ -72,11 +73,20 @@ size_t TotalSize(std::span<const std::string_view> pieces) {
 }
 
 void Scatter(std::span<const std::string_view> pieces, const OutputBytes& to, size_t offset) {
+  // A result of this size has left the CPU's own caches by the time that its caller reads it.
+  constexpr size_t kLeastStreamedBytes = 2 << 20, kLeastStreamedRun = 256;
+  const bool streams = to.size() >= kLeastStreamedBytes && to.run_length() >= kLeastStreamedRun;
+  StreamingCopier copier;
   for (const std::string_view piece : pieces) {
-    to.ForEach(offset, piece.size(), [from = piece.data()](std::span<std::byte> run) mutable {
-      std::memcpy(run.data(), from, run.size());
+    const auto copy = [&, from = piece.data()](std::span<std::byte> run) mutable {
+      if (streams) {
+        copier.Copy(run.data(), from, run.size());
+      } else {
+        std::memcpy(run.data(), from, run.size());
+      }
       from += run.size();
-    });
+    };
+    to.ForEach(offset, piece.size(), copy, /*prefetch=*/!streams);
     offset += piece.size();
   }
 }

@@ -27,13 +27,14 @@ class Runs {
   // Returns the first run. That is all of the bytes, unless there are gaps.
   std::span<Byte> front() const { return {first_, std::min(length_, size_)}; }
 
-  // Calls `visit` with each span of the `bytes` that start at `offset`, in order.
+  // Calls `visit` with each span of the `bytes` that start at `offset`, in order. With `prefetch`,
+  // it has the CPU fetch the spans ahead of time.
   template <typename Visit>
-  void ForEach(size_t offset, size_t bytes, Visit visit) const {
+  void ForEach(size_t offset, size_t bytes, Visit visit, bool prefetch = true) const {
     if (bytes == 0) return;
     for (size_t run = offset / length_, skip = offset % length_; bytes > 0; ++run, skip = 0) {
       const std::span<Byte> piece(first_ + run * stride_ + skip, std::min(bytes, length_ - skip));
-      Prefetch(run);
+      if (prefetch) Prefetch(run);
       visit(piece);
       bytes -= piece.size();
     }
@@ -50,11 +51,12 @@ class Runs {
   // A CPU's own prefetching is poor at short runs that lie pages apart.
   void Prefetch(size_t run) const {
     constexpr size_t kBytesAhead = 4096, kLineBytes = 64;
+    constexpr int kIntoL2 = 2;  // That cache can wait for more lines at once than the first can.
     if (length_ >= kBytesAhead || length_ == size_) return;
     const size_t later = run + kBytesAhead / length_;
     if (later * length_ >= size_) return;
     for (size_t at = 0; at < length_; at += kLineBytes) {
-      __builtin_prefetch(first_ + later * stride_ + at, /*rw=*/!std::is_const_v<Byte>);
+      __builtin_prefetch(first_ + later * stride_ + at, /*rw=*/!std::is_const_v<Byte>, kIntoL2);
     }
   }
 

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "attnd/kernels/streaming_copy.h"
 #include "server/memory/arena.h"
 #include "server/memory/heap.h"
 #include "server/memory/staging_pool.h"
@@ -178,6 +179,19 @@ TEST(Heap, KeepsAnOperatorsOwnSettingsOfMalloc) {
     setenv(name, "2", /*replace=*/1);
     EXPECT_FALSE(KeepFreedHeap()) << name;
     unsetenv(name);
+  }
+}
+
+TEST(StreamingCopier, CopiesExactlyItsBytesAtEveryAlignment) {
+  std::vector<std::byte> source(400);
+  for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(1 + i % 251);
+  for (size_t offset = 0; offset < 64; ++offset) {
+    for (size_t bytes = 0; bytes < 330; ++bytes) {
+      std::vector<std::byte> got(source.size()), expected(source.size());
+      StreamingCopier().Copy(&got[offset], &source[1], bytes);
+      std::copy_n(&source[1], bytes, &expected[offset]);
+      ASSERT_TRUE(got == expected) << bytes << " bytes at " << offset;
+    }
   }
 }
 
