@@ -1,5 +1,5 @@
-# Small parts that know nothing of attention: addresses, descriptors, clocks, the log, refusals
-# and a queue of tasks.
+# Small parts that know nothing of attention: addresses, descriptors, clocks, the log, refusals,
+# a queue of tasks and parallel loops.
 find_package(spdlog CONFIG REQUIRED)
 attnd_folder(attnd_server_base
   SOURCES address.cc descriptor_reserve.cc log.cc refusal.cc task_queue.cc

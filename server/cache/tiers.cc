@@ -8,6 +8,7 @@
 
 #include "absl/time/clock.h"
 #include "attnd/kernels/status_macros.h"
+#include "server/base/in_parallel.h"
 
 namespace attnd {
 namespace {
@@ -17,6 +18,13 @@ using Kind = Obstacle::Kind;
 // A call waits this long for running steps to give up their layers, and is then refused.
 constexpr absl::Duration kPatienceWithSteps = absl::Seconds(2);
 constexpr absl::Duration kPause = absl::Milliseconds(2);
+// Other calls that need room wait for as long as this many bytes take to copy.
+constexpr int64_t kMostBytesAhead = 1 << 30;
+
+int64_t BytesOfLayer(const Cache& cache, size_t index, const Layer& layer) {
+  const SlabLayout& layout = cache.account().layout();
+  return layout.SlabsOf(index, layer.held_pages()) * layout.slab_bytes();
+}
 
 }  // namespace
 
@@ -60,7 +68,10 @@ bool Tiers::MakeRoomFor(const Caller& caller, Attempt attempt, const Cancellatio
     const bool comes_back = obstacle->kind == Kind::kInHostMemory;
     if (comes_back) {
       status = Restore(needed);
-      if (status.ok()) continue;
+      if (status.ok()) {
+        RestoreAhead(needed, cancelled);
+        continue;
+      }
       obstacle = ObstacleOf(status);
       if (!obstacle) return true;
     }
@@ -110,10 +121,7 @@ std::vector<Tiers::Holder> Tiers::Holders() const {
 
 absl::Status Tiers::Restore(const NeededLayer& needed) {
   Cache& cache = *needed.cache;
-  const SlabLayout& layout = cache.account().layout();
-  const int64_t bytes =
-      layout.SlabsOf(needed.layer, cache.keys(needed.layer).layer().held_pages()) *
-      layout.slab_bytes();
+  const int64_t bytes = BytesOfLayer(cache, needed.layer, cache.keys(needed.layer).layer());
   const PoolUsage pool = cache.account().pool().usage();
   const int64_t left = pool.capacity_bytes - pool.used_bytes - bytes;
   // The cache's next layer will need room too. That room is made now, since a device copies in both
@@ -125,8 +133,33 @@ absl::Status Tiers::Restore(const NeededLayer& needed) {
       EvictOneLayer(cache.device().name(), needed, Holders(), is_another).IgnoreError();
     });
   }
+  return RestoreLayer(cache, needed.layer);
+}
+
+void Tiers::RestoreAhead(const NeededLayer& needed, const Cancellation& cancelled) const {
+  Cache& cache = *needed.cache;
+  std::vector<size_t> layers;
+  const int64_t spare = cache.account().pool().spare_bytes();
+  int64_t total = 0;
+  for (size_t i = needed.layer + 1; i < cache.spec().layers.size(); ++i) {
+    const Layer layer = cache.keys(i).layer();
+    if (layer.tier() == Tier::kDevice) continue;
+    const int64_t bytes = BytesOfLayer(cache, i, layer);
+    total += bytes;
+    // Room for one more stays free, so that Restore() can make the room for the next beside it.
+    if (total > kMostBytesAhead || total + bytes > spare) break;
+    layers.push_back(i);
+  }
+  // One thread's copies run while the other takes and frees pages. After a failure, each layer
+  // comes back when a step needs it.
+  InParallel(std::ssize(layers), /*threads=*/2, cancelled, [&](int64_t i) {
+    return RestoreLayer(cache, layers[i]);
+  }).IgnoreError();
+}
+
+absl::Status Tiers::RestoreLayer(Cache& cache, size_t layer) const {
   int64_t copied = 0;
-  absl::Status status = cache.RestoreLayer(needed.layer, copied);
+  absl::Status status = cache.RestoreLayer(layer, copied);
   options_.on_move(Tier::kDevice, copied);
   return status;
 }

@@ -79,6 +79,10 @@ class Tiers {
   // Returns all that hold pages, the least recently used first.
   std::vector<Holder> Holders() const;
   absl::Status Restore(const NeededLayer& needed);
+  // A model's next steps need the layers after this one. This brings back those that fit into the
+  // pool's spare room.
+  void RestoreAhead(const NeededLayer& needed, const Cancellation& cancelled) const;
+  absl::Status RestoreLayer(Cache& cache, size_t layer) const;
   // These two take the first of `holders` that passes the filter, and that has something to give
   // up.
   absl::StatusOr<Progress> EvictOneLayer(const std::string& device, const NeededLayer& needed,

@@ -26,6 +26,13 @@ class Mapping {
   static absl::StatusOr<Mapping> Private(size_t bytes, const char* purpose) {
     return Make(bytes, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, purpose);
   }
+  // Maps memory that will be pinned. It asks for huge pages, which are far quicker to pin, and
+  // quicker for a CPU or a device to copy.
+  static absl::StatusOr<Mapping> ForPinning(size_t bytes, const char* purpose) {
+    absl::StatusOr<Mapping> mapping = Private(bytes, purpose);
+    if (mapping.ok()) madvise(mapping->data_.get(), bytes, MADV_HUGEPAGE);
+    return mapping;
+  }
   static absl::StatusOr<Mapping> Shared(int file, size_t bytes, const char* purpose) {
     return Make(bytes, MAP_SHARED, file, purpose);
   }

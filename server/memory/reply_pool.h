@@ -26,7 +26,7 @@ class ReplyPool : public std::enable_shared_from_this<ReplyPool> {
   };
 
   static absl::StatusOr<std::shared_ptr<ReplyPool>> Create(int64_t bytes, const Pinner& pinner) {
-    ATTND_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(bytes, "replies"));
+    ATTND_ASSIGN_OR_RETURN(Mapping memory, Mapping::ForPinning(bytes, "replies"));
     ATTND_ASSIGN_OR_RETURN(Pin pin, pinner(memory.span()));
     return std::shared_ptr<ReplyPool>(new ReplyPool(std::move(memory), std::move(pin)));
   }

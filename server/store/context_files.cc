@@ -7,10 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/available_cpus.h"
 #include "attnd/kernels/status_macros.h"
+#include "server/base/in_parallel.h"
 #include "server/base/log.h"
 #include "server/base/refusal.h"
 #include "server/store/checksum.h"
-#include "server/store/in_parallel.h"
 
 namespace attnd {
 namespace {
@@ -38,15 +38,8 @@ absl::Status ForEachRun(const ContextLayout& layout, int64_t start, std::span<st
   return absl::OkStatus();
 }
 
-// Calls `visit(index, checksum)` for each block of such a piece.
-template <typename Visit>
-void ForEachChecksum(const ContextLayout& layout, int64_t start, std::span<const std::byte> piece,
-                     Visit visit) {
-  for (int64_t at = 0; at < std::ssize(piece); at += kBlockBytes) {
-    const int64_t block = (start + at) / kBlockBytes;
-    visit(block, Checksum(piece.subspan(at, std::min(kBlockBytes, std::ssize(piece) - at)),
-                          layout.header_checksum + block));
-  }
+uint64_t ChecksumOf(const ContextLayout& layout, int64_t block, std::span<const std::byte> bytes) {
+  return Checksum(bytes, layout.header_checksum + block);
 }
 
 Role RoleOfTensor(int64_t tensor) { return tensor % 2 == 0 ? Role::kK : Role::kV; }
@@ -170,8 +163,11 @@ absl::Status ContextFiles::WriteObject(const std::string& key, const SavedContex
               .Read(RoleOfTensor(tensor), BorrowedBytes(saved, tensor) + offset, to,
                     larger.empty());
         }));
-    ForEachChecksum(layout, start, piece,
-                    [&](int64_t block, uint64_t sum) { checksums[block] = sum; });
+    for (int64_t at = 0; at < bytes; at += kBlockBytes) {
+      const int64_t block = (start + at) / kBlockBytes;
+      checksums[block] =
+          ChecksumOf(layout, block, piece.subspan(at, std::min(kBlockBytes, bytes - at)));
+    }
     std::ranges::copy(before, whole.begin());
     std::ranges::copy(after, whole.last(after.size()).begin());
     return writer->WritePart(part, part == 0 ? 0 : layout.header_bytes + start, whole);
@@ -228,13 +224,16 @@ absl::Status ContextFiles::ReadPayload(const Header& header, const Cache& cache,
     const std::shared_ptr<std::byte> buffer = buffers_->Borrow();
     const std::span piece(buffer.get(),
                           std::min(PieceBuffers::kBytes, layout.payload_bytes() - start));
-    ATTND_RETURN_IF_ERROR(store_->Read(header.key, layout.header_bytes + start, piece));
-    absl::Status intact;
-    ForEachChecksum(layout, start, piece, [&](int64_t block, uint64_t sum) {
-      if (sum == checksums[block]) return;
-      intact = absl::DataLossError(absl::StrCat("the checksum of block ", block, " is wrong"));
-    });
-    ATTND_RETURN_IF_ERROR(intact);
+    int64_t block = start / kBlockBytes;
+    const auto check = [&](std::span<std::byte> bytes) {
+      if (ChecksumOf(layout, block, bytes) != checksums[block]) {
+        return absl::DataLossError(absl::StrCat("the checksum of block ", block, " is wrong"));
+      }
+      ++block;
+      return absl::OkStatus();
+    };
+    ATTND_RETURN_IF_ERROR(
+        store_->ReadBlocks(header.key, layout.header_bytes + start, piece, kBlockBytes, check));
     return ForEachRun(layout, start, piece,
                       [&](int64_t tensor, int64_t offset, std::span<std::byte> from) {
                         if (tensor / 2 == std::ssize(saved.layers)) {

@@ -8,8 +8,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "attnd/kernels/status_macros.h"
+#include "server/base/in_parallel.h"
 #include "server/base/refusal.h"
-#include "server/store/in_parallel.h"
 
 namespace attnd {
 namespace {

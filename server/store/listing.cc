@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "attnd/kernels/status_macros.h"
+#include "server/base/in_parallel.h"
 #include "server/base/refusal.h"
-#include "server/store/in_parallel.h"
 
 namespace attnd {
 namespace {

@@ -24,7 +24,7 @@ class PieceBuffers {
 
   static absl::StatusOr<std::unique_ptr<PieceBuffers>> Create(const Pinner& pinner) {
     ATTND_ASSIGN_OR_RETURN(Mapping memory,
-                           Mapping::Private(kCount * kBytes, "the store's buffers"));
+                           Mapping::ForPinning(kCount * kBytes, "the store's buffers"));
     ATTND_ASSIGN_OR_RETURN(Pin pin, pinner(memory.span()));
     return std::unique_ptr<PieceBuffers>(new PieceBuffers(std::move(memory), std::move(pin)));
   }

@@ -150,7 +150,7 @@ class CudaBackend final : public Backend {
     if (parts_.staging->usage().used_bytes > 0) {
       ATTND_RETURN_IF_ERROR(CudaStatus(cudaStreamSynchronize(queue.get()), "waiting for a copy"));
     }
-    return StartCudaCopies(copies, queue.get());
+    return StartCudaCopies(direction, copies, queue.get());
   }
 
   // An error that spoils the context comes back from every later call. Any other comes only once.

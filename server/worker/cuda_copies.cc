@@ -5,6 +5,7 @@
 #include "attnd/kernels/cuda.h"
 #include "attnd/kernels/cuda_handles.h"
 #include "attnd/kernels/status_macros.h"
+#include "server/worker/strided_copies.h"
 
 namespace attnd {
 namespace {
@@ -12,6 +13,12 @@ namespace {
 // The addresses tell the direction, and an upload's source may be a GPU region.
 absl::Status StartCopy(const Copy& copy, cudaStream_t stream) {
   return CudaStatus(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, stream),
+                    "starting a copy");
+}
+
+absl::Status StartRows(const Copy& first, const StridedCopies& rows, cudaStream_t stream) {
+  return CudaStatus(cudaMemcpy2DAsync(first.to, rows.to_stride, first.from, rows.from_stride,
+                                      first.bytes, rows.count, cudaMemcpyDefault, stream),
                     "starting a copy");
 }
 
@@ -58,15 +65,19 @@ absl::StatusOr<std::unique_ptr<StagingLane>> MakeCudaLane(size_t buffer_bytes) {
   return std::make_unique<CudaLane>(std::move(buffer), buffer_bytes, std::move(stream));
 }
 
-absl::StatusOr<std::unique_ptr<Transfer>> StartCudaCopies(std::span<const Copy> copies,
+absl::StatusOr<std::unique_ptr<Transfer>> StartCudaCopies(Direction direction,
+                                                          std::span<const Copy> copies,
                                                           cudaStream_t stream) {
   cudaEvent_t event = nullptr;
   ATTND_RETURN_IF_ERROR(
       CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event"));
   CudaEvent end(event);
   absl::Status status;
-  for (const Copy& copy : copies) {
-    if (status.ok()) status = StartCopy(copy, stream);
+  while (status.ok() && !copies.empty()) {
+    const StridedCopies rows = StridedCopies::AtStartOf(direction, copies);
+    status = rows.count > 1 ? StartRows(copies.front(), rows, stream)
+                            : StartCopy(copies.front(), stream);
+    copies = copies.subspan(rows.count);
   }
   if (status.ok()) status = CudaStatus(cudaEventRecord(event, stream), "recording an event");
   if (status.ok()) return std::make_unique<CudaTransfer>(std::move(end));

@@ -16,7 +16,8 @@ namespace attnd {
 absl::StatusOr<std::unique_ptr<StagingLane>> MakeCudaLane(size_t buffer_bytes);
 
 // Implements Backend::StartCopies(). Threads may share the stream.
-absl::StatusOr<std::unique_ptr<Transfer>> StartCudaCopies(std::span<const Copy> copies,
+absl::StatusOr<std::unique_ptr<Transfer>> StartCudaCopies(Direction direction,
+                                                          std::span<const Copy> copies,
                                                           cudaStream_t stream);
 
 }  // namespace attnd

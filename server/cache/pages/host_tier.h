@@ -18,7 +18,7 @@ namespace attnd {
 class HostTier {
  public:
   static absl::StatusOr<std::unique_ptr<HostTier>> Create(int64_t bytes, const Pinner& pinner) {
-    ATTND_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(bytes, "--host-cache-bytes"));
+    ATTND_ASSIGN_OR_RETURN(Mapping memory, Mapping::ForPinning(bytes, "--host-cache-bytes"));
     ATTND_ASSIGN_OR_RETURN(Pin pin, pinner(memory.span()));
     return std::unique_ptr<HostTier>(new HostTier(std::move(memory), std::move(pin)));
   }

@@ -133,16 +133,24 @@ class FileStore final : public ObjectStore {
   }
 
   absl::Status Read(const std::string& key, int64_t offset, std::span<std::byte> to) override {
+    return ReadBlocks(key, offset, to, std::ssize(to), [](auto) { return absl::OkStatus(); });
+  }
+
+  absl::Status ReadBlocks(const std::string& key, int64_t offset, std::span<std::byte> to,
+                          int64_t block_bytes, BlockVisitor visit) override {
     const FileDescriptor file(open((root_ / key).c_str(), O_RDONLY | O_CLOEXEC));
-    while (!to.empty()) {
-      const ssize_t got = file.valid() ? pread(file.get(), to.data(), to.size(), offset) : -1;
-      if (got < 0 && errno == EINTR) continue;
-      if (got < 0) return IsGone(errno) ? absl::NotFoundError(key) : FileFailure("reading a file");
-      if (got == 0) return absl::DataLossError("it is shorter than its description says");
-      to = to.subspan(got);
-      offset += got;
-    }
-    return absl::OkStatus();
+    return ForEachBlock(to, block_bytes, [&](std::span<std::byte> block) {
+      for (std::span<std::byte> left = block; !left.empty();) {
+        const ssize_t got = file.valid() ? pread(file.get(), left.data(), left.size(), offset) : -1;
+        if (got < 0 && errno == EINTR) continue;
+        if (got < 0)
+          return IsGone(errno) ? absl::NotFoundError(key) : FileFailure("reading a file");
+        if (got == 0) return absl::DataLossError("it is shorter than its description says");
+        left = left.subspan(got);
+        offset += got;
+      }
+      return visit(block);
+    });
   }
 
   absl::StatusOr<std::unique_ptr<ObjectWriter>> Write(const std::string& key,

@@ -42,6 +42,8 @@ class ObjectStore {
   };
 
   using KeyTest = absl::FunctionRef<bool(const std::string& key)>;
+  // A failure ends the read.
+  using BlockVisitor = absl::FunctionRef<absl::Status(std::span<std::byte> block)>;
 
   // Returns whether `url` has the form file:DIR or s3://BUCKET/PREFIX.
   static bool IsUrl(const std::string& url);
@@ -56,6 +58,10 @@ class ObjectStore {
   // Fills all of `to`. The failure is NOT_FOUND if there is no such object, and DATA_LOSS if it is
   // too short.
   virtual absl::Status Read(const std::string& key, int64_t offset, std::span<std::byte> to) = 0;
+  // Reads as Read() does, and shows `visit` all of `to`, in blocks of `block_bytes` and in order.
+  // A store may show each block as soon as it has come, while it is still in the CPU's cache.
+  virtual absl::Status ReadBlocks(const std::string& key, int64_t offset, std::span<std::byte> to,
+                                  int64_t block_bytes, BlockVisitor visit);
   // Starts an object of `parts` parts, under a key that has never been used.
   virtual absl::StatusOr<std::unique_ptr<ObjectWriter>> Write(const std::string& key,
                                                               int64_t parts) = 0;
@@ -64,6 +70,10 @@ class ObjectStore {
   // Frees the space of each unfinished object whose key is `abandoned`. The Commit() of its writer
   // then fails.
   virtual absl::Status AbandonWrites(KeyTest abandoned) = 0;
+
+ protected:
+  static absl::Status ForEachBlock(std::span<std::byte> bytes, int64_t block_bytes,
+                                   BlockVisitor visit);
 };
 
 }  // namespace attnd

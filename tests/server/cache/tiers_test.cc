@@ -65,6 +65,27 @@ TEST_F(TiersTest, ForksShareTheirPagesInBothTiers) {
   EXPECT_EQ(std::tuple(pages(), host_pages(), copied_), std::tuple(5, 0, 10 * kTinyPageBytes));
 }
 
+TEST_F(TiersTest, TheNextLayersComeBackWithOneAsFarAsThePoolHasRoomToSpare) {
+  constexpr int kLayers = 4;
+  const auto on_host_after_step = [&](int64_t reserved_pages) {
+    const std::string id = Create(TinySpec(std::vector<LayerSpec>(kLayers)));
+    for (int i = 0; i < kLayers; ++i) EXPECT_EQ(Append(id, 2 * kPageTokens, i), absl::OkStatus());
+    for (int i = 0; i <= kLayers; ++i) Evict(id);  // At last it gives up its headroom.
+    const std::string other = Create(TinySpec(), reserved_pages * kPageTokens);
+    EXPECT_EQ(Append(id, 0, /*layer=*/1), absl::OkStatus());
+    std::vector<int> on_host;
+    for (int i = 0; i < kLayers; ++i) {
+      if (rig_->Find(id)->keys(i).layer().tier() == Tier::kHost) on_host.push_back(i);
+    }
+    Release(id);
+    Release(other);
+    return on_host;
+  };
+  EXPECT_EQ(on_host_after_step(1), std::vector({0}));
+  EXPECT_EQ(on_host_after_step(10), std::vector({0, 3}));
+  EXPECT_EQ(on_host_after_step(12), std::vector({0, 2, 3}));
+}
+
 TEST_F(TiersTest, ATenantIsChargedOnceForTwins) {
   const std::string parent = Filled(5), fork = Fork(parent)->id;
   const auto charged = [&] {

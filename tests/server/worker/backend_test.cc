@@ -5,6 +5,7 @@
 #include "absl/synchronization/notification.h"
 #include "server/worker/cuda_backend.h"
 #include "server/worker/open_backends.h"
+#include "server/worker/strided_copies.h"
 #include "tests/server/support/fakes.h"
 #include "tests/support/gpu.h"
 #include "tests/support/random.h"
@@ -66,6 +67,38 @@ TEST_P(BackendTest, StartedCopiesHaveEndedOnceWaitedForOrDestroyed) {
   const Copy down = {back.data(), device + kBytes, kBytes};
   ASSERT_EQ(backend_->StartCopies(Direction::kDownload, {&down, 1}).status(), absl::OkStatus());
   EXPECT_TRUE(std::ranges::equal(back, sent));
+}
+
+// A GPU starts the copies at equal distances with one call.
+TEST_P(BackendTest, CopiesToPagesAndBackKeepTheirBytesAndLeaveTheGapsAlone) {
+  constexpr int64_t kRun = 1000, kRuns = 40, kBytes = kRun * kRuns, kPoolBytes = 4 * kBytes;
+  const Mapping host = Mapping::ForPinning(2 * kBytes, "a test").value();
+  const Pin pin = backend_->PinMemory(host.span()).value();
+  const std::span<std::byte> sent = host.span().first(kBytes), back = host.span().last(kBytes);
+  for (int64_t i = 0; i < kBytes; ++i) sent[i] = static_cast<std::byte>(1 + i % 251);
+  std::byte* const device = backend_->memory().data();
+  std::vector<std::byte> expected(kPoolBytes), pool(kPoolBytes);
+  ASSERT_EQ(backend_->Upload({{{device, pool.data(), kPoolBytes}}}), absl::OkStatus());
+  std::vector<Copy> up, down;
+  for (int64_t i = 0; i < kRuns; ++i) {
+    const int64_t place = (i < 20 ? 2 * i : i < 23 ? 66 - i : 3 * i) * kRun;
+    const int64_t bytes = i == kRuns - 1 ? kRun / 2 : kRun;
+    up.push_back({device + place, &sent[i * kRun], bytes});
+    down.push_back({&back[i * kRun], device + place, bytes});
+    std::copy_n(&sent[i * kRun], bytes, &expected[place]);
+  }
+  const auto count = [](Direction direction, std::span<const Copy> copies, size_t first) {
+    return StridedCopies::AtStartOf(direction, copies.subspan(first)).count;
+  };
+  EXPECT_EQ(std::tuple(count(Direction::kUpload, up, 0), count(Direction::kUpload, up, 20),
+                       count(Direction::kDownload, down, 23), count(Direction::kUpload, down, 23)),
+            std::tuple(20, 1, 16, 1));
+
+  ASSERT_EQ(backend_->StartCopies(Direction::kUpload, up).status(), absl::OkStatus());
+  ASSERT_EQ(backend_->Download({{{pool.data(), device, kPoolBytes}}}), absl::OkStatus());
+  EXPECT_TRUE(pool == expected);
+  ASSERT_EQ(backend_->StartCopies(Direction::kDownload, down).status(), absl::OkStatus());
+  EXPECT_TRUE(std::ranges::equal(back.first(kBytes - kRun / 2), sent.first(kBytes - kRun / 2)));
 }
 
 TEST_P(BackendTest, ABadHandleIsRefusedAndLeavesTheDeviceUsable) {
