@@ -29,7 +29,6 @@ SHAPES = {  # Those of Llama-3-8B and Llama-3.2-1B.
     "1b": dict(zip(_NAMES, (16, 2048, 8192, 64, 128256), strict=True)),
     "tiny": dict(zip(_NAMES, (2, 64, 64, 16, 256), strict=True)),
 }
-WARM_UP_TOKENS = 3
 _BLOCK = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
@@ -39,8 +38,8 @@ class Model:
     def __init__(self, shape: str, device: str, address: str) -> None:
         self._device, self._address = torch.device(device), address
         self._clients: dict[str, attnd.Client] = {}
-        self._first_logits: dict[tuple[int, int], torch.Tensor] = {}
-        self._cache: Any = None
+        self._caches: dict[str, Any] = {}  # By way.
+        self._way = "local"  # The one in use.
         config = transformers.LlamaConfig(
             num_attention_heads=HEADS,
             num_key_value_heads=KV_HEADS,
@@ -59,17 +58,31 @@ class Model:
             values = block.roll(7919 * index).repeat(-(-count // _BLOCK))[:count]
             weight.copy_(values.view_as(weight) + (weight.ndim == 1))  # Norms lie around 1.
 
-    def generate(self, way: str, batch: int, prompt: int, tokens: int) -> Figures:
-        """Times a prompt and later tokens. `cosine` compares the logits with the first way's."""
-        ids = self._ids(batch, prompt)
-        for _ in range(2 if batch == 1 else 1):  # The first prompt warms up.
-            self._start(way)
-            prompt_ms, _ = self._pass(ids)
-        token_ms, logits = self._decode(batch, tokens)
-        first = self._first_logits.setdefault((batch, prompt), logits)
-        cosine = torch.cosine_similarity(first, logits, dim=-1).min().item()
-        self._drop()
-        return {"prompt_ms": prompt_ms, "token_ms": token_ms, "cosine": cosine}
+    def generate(
+        self, ways: list[str], batch: int, prompt: int, tokens: int, turns: int
+    ) -> dict[str, Figures]:
+        """Times a prompt and later tokens, with the ways in turns. Each way gets the same ids.
+
+        Only a batch of one has its prompt timed. `cosine` compares the logits with the first way's.
+        """
+        prompts: dict[str, list[float]] = {way: [] for way in ways}
+        for _ in range(1 + turns if batch == 1 else 1):  # The first warms up.
+            for way in ways:
+                self._start(way)
+                prompts[way].append(self._pass(self._ids(batch, prompt))[0])
+        passes: dict[str, list[tuple[float, torch.Tensor]]] = {way: [] for way in ways}
+        for ids in self._ids(batch, tokens).tensor_split(min(turns, tokens), dim=1):
+            for way in ways:
+                self._use(way)
+                passes[way] += self._decode(ids)
+        figures = {}
+        for way in ways:
+            logits = passes[ways[0]][-1][1], passes[way][-1][1]
+            figures[way] = {"prompt_ms": statistics.median(prompts[way][1:])} if batch == 1 else {}
+            figures[way]["token_ms"] = statistics.median(ms for ms, _ in passes[way])
+            figures[way]["cosine"] = torch.cosine_similarity(*logits, dim=-1).min().item()
+            self._drop(way)
+        return figures
 
     def step_sizes(self, way: str, keys: int) -> Figures:
         """Times one layer's step from the model's device, in us, by its number of new tokens."""
@@ -97,12 +110,13 @@ class Model:
         self._start("tcp")
         for part in ids.split(4096, dim=1):
             self._pass(part)
-        self._cache.save(name, self._model, ids)
-        self._drop()
+        self._caches["tcp"].save(name, self._model, ids)
+        self._drop("tcp")
         return {}
 
     def take_context(self, way: str, name: str, length: int) -> Figures:
         """Opens the saved context. A local cache gets as many random keys, which cost the same."""
+        self._drop(self._way)
         self._start(way)
         config = self._model.config
         shape = (1, config.num_key_value_heads, length, config.head_dim)
@@ -110,16 +124,16 @@ class Model:
         if way == "local":
             k = torch.randn(shape, device=self._device).bfloat16()
             for layer in range(config.num_hidden_layers):
-                self._cache.update(k.clone(), k.clone(), layer)
+                self._caches[way].update(k.clone(), k.clone(), layer)
         else:
-            self._cache = attnd_transformers.Cache.open(name, self._model)
+            self._caches[way] = attnd_transformers.Cache.open(name, self._model)
         return {
             "open_ms": 1e3 * (time.perf_counter() - began),
             "context_bytes": 2 * config.num_hidden_layers * torch.Size(shape).numel() * 2,
         }
 
     def decode(self, tokens: int) -> Figures:
-        return {"token_ms": self._decode(1, tokens)[0]}
+        return {"token_ms": statistics.median(ms for ms, _ in self._decode(self._ids(1, tokens)))}
 
     def _client(self, way: str) -> attnd.Client:
         if way not in self._clients:
@@ -127,35 +141,39 @@ class Model:
         return self._clients[way]
 
     def _start(self, way: str) -> None:
-        self._drop()
+        """Gives the way a new cache, and uses it."""
+        self._drop(way)
         if way == "local":
-            self._model.set_attn_implementation("sdpa")
-            self._cache = transformers.DynamicCache(config=self._model.config)
+            self._caches[way] = transformers.DynamicCache(config=self._model.config)
         else:
-            attnd_transformers.register(self._client(way))
-            self._model.set_attn_implementation("attnd")
-            self._cache = attnd_transformers.Cache(self._model.config)
+            self._caches[way] = attnd_transformers.Cache(self._model.config)
+        self._use(way)
 
-    def _drop(self) -> None:
-        if isinstance(self._cache, attnd_transformers.Cache):
-            self._cache.reset()
-        self._cache = None
+    def _use(self, way: str) -> None:
+        self._way = way
+        if way != "local":
+            attnd_transformers.register(self._client(way))
+        self._model.set_attn_implementation("sdpa" if way == "local" else "attnd")
+
+    def _drop(self, way: str) -> None:
+        if isinstance(cache := self._caches.pop(way, None), attnd_transformers.Cache):
+            cache.reset()
 
     def _ids(self, batch: int, length: int) -> torch.Tensor:
         random = torch.Generator().manual_seed(length)
         ids = torch.randint(self._model.config.vocab_size, (batch, length), generator=random)
         return ids.to(self._device)
 
-    def _decode(self, batch: int, tokens: int) -> tuple[float, torch.Tensor]:
-        """Returns the median time of a token, and the last logits. Each way gets the same ids."""
-        passes = [self._pass(ids) for ids in self._ids(batch, WARM_UP_TOKENS + tokens).split(1, 1)]
-        return statistics.median(ms for ms, _ in passes[WARM_UP_TOKENS:]), passes[-1][1]
+    def _decode(self, ids: torch.Tensor) -> list[tuple[float, torch.Tensor]]:
+        """Returns the time and the logits of each token. One more comes first, and warms up."""
+        self._pass(ids[:, :1])
+        return [self._pass(token) for token in ids.split(1, dim=1)]
 
     def _pass(self, ids: torch.Tensor) -> tuple[float, torch.Tensor]:
         times: list[float] = []
         # PyTorch may otherwise choose cuDNN, which makes a new plan for each length.
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION), self._timed(times):
-            output = self._model(ids, past_key_values=self._cache, logits_to_keep=1)
+            output = self._model(ids, past_key_values=self._caches[self._way], logits_to_keep=1)
         return times[0], output.logits[:, -1].float()
 
     @contextlib.contextmanager

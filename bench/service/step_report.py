@@ -75,6 +75,9 @@ def ratios(rows: Mapping[str, Figures]) -> Iterator[str]:
         if each.row in rows and each.other in rows:
             value = rows[each.row][each.figure] / rows[each.other][each.figure]
         yield _line(each.label, value, each.floor, each.target)
+    by_ipc, by_tcp = (rows.get(f"us by tokens {way}", {}) for way in ("ipc", "tcp"))
+    worst = max((us / by_tcp[tokens] for tokens, us in by_ipc.items()), default=None)
+    yield _line("a step: ipc over tcp, at its worst size", worst, 1, 1)
     ipc, idle = rows.get("large python ipc"), rows.get("idle server")
     beyond = ipc["p50_us"] - ipc["kernel_us"] if ipc else None
     yield _line("a large request by ipc: us beyond its kernel", beyond, 400, 200)
