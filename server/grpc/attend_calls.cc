@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
@@ -68,6 +69,7 @@ class BatchCall final : public ExchangeCall {
                                      CheckRange("requests", batch.requests_size(), 0,
                                                 BatchSession::MostRequests(environment_.limits))));
     ATTND_ASSIGN_OR_RETURN(const absl::Duration timeout, ParseTimeout(batch));
+    if (batch.requests().empty()) WakeLastDevice();
     const auto make_session = [this, deadline = environment_.clock.Now() + timeout] {
       SessionSetup setup = MakeSessionSetup(NewRequestId());
       setup.deadline = std::min(setup.deadline, deadline);
@@ -88,12 +90,21 @@ class BatchCall final : public ExchangeCall {
     const bool done = session_->Poll(interruption);
     if (!session_->needs_message()) fields_.DropMessage();
     if (!done) return std::nullopt;
+    const auto& results = session_->response().results();
+    if (!results.empty()) last_device_ = results[0].response().stats().device();
     Outcome reply = fields_.Serialize(session_->response());
     session_.reset();
     return reply;
   }
 
+  void WakeLastDevice() const {
+    for (const auto& device : environment_.scheduler.devices()) {
+      if (device->traits().name == last_device_) device->backend().Wake();
+    }
+  }
+
   std::optional<BatchSession> session_;
+  std::string last_device_;  // The one that ran the first request of the last batch.
 };
 
 }  // namespace

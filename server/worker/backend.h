@@ -132,6 +132,9 @@ class Backend {
   // Returns UNAVAILABLE if the device is lost for good, and otherwise OK. It doesn't wait.
   virtual absl::Status CheckDevice() const = 0;
 
+  // Readies the device for a launch that is about to come. It doesn't wait, and reports no failure.
+  virtual void Wake() const {}
+
   // Runs one launch, and returns the time that it took on the device. `worker` is below
   // traits().workers, and each worker makes one call at a time.
   virtual absl::StatusOr<absl::Duration> Run(int worker, const LaunchWork& work) = 0;

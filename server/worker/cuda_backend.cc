@@ -28,6 +28,7 @@ constexpr int64_t kBriefLaunchTilesPerSm = 1;
 constexpr int kStagingLanes = 8;
 constexpr size_t kStagingLaneBytes = 2 << 20;
 constexpr size_t kMailboxBytes = 32 << 20;
+constexpr int64_t kWakeBytes = 16;
 
 // A Launcher holds the stream, the events and the kernels of one worker.
 class Launcher {
@@ -91,6 +92,8 @@ class CudaBackend final : public Backend {
     PinnedMemory mailbox;
     std::unique_ptr<StagingPool> staging;
     CudaStream upload_queue, download_queue;  // For StartCopies().
+    CudaStream wake_queue;
+    DeviceMemory wake_memory;
     std::vector<Launcher> launchers;
   };
 
@@ -158,6 +161,17 @@ class CudaBackend final : public Backend {
     ATTND_RETURN_IF_ERROR(UseDevice(parts_.device));
     const cudaError_t state = cudaStreamQuery(parts_.upload_queue.get());
     return state == cudaErrorNotReady ? absl::OkStatus() : CudaStatus(state, "checking the GPU");
+  }
+
+  // A GPU runs one process's kernels at a time, and takes longer than a step to switch. Any kernel
+  // starts the switch, so this copies a few bytes that nothing reads.
+  void Wake() const override {
+    if (!UseDevice(parts_.device).ok()) return;
+    cudaStream_t queue = parts_.wake_queue.get();
+    if (cudaStreamQuery(queue) != cudaSuccess) return;
+    std::byte* const memory = parts_.wake_memory.get();
+    const Copy copy = {.to = memory, .from = memory + kWakeBytes, .bytes = kWakeBytes};
+    CudaStatus(gpu::LaunchByteCopies({&copy, 1}, queue), "waking the GPU").IgnoreError();
   }
 
   absl::StatusOr<absl::Duration> Run(int worker, const LaunchWork& work) override {
@@ -234,6 +248,8 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int device,
   ATTND_ASSIGN_OR_RETURN(parts.staging, MakeStagingPool());
   ATTND_ASSIGN_OR_RETURN(parts.upload_queue, MakeStream());
   ATTND_ASSIGN_OR_RETURN(parts.download_queue, MakeStream());
+  ATTND_ASSIGN_OR_RETURN(parts.wake_queue, MakeStream());
+  ATTND_ASSIGN_OR_RETURN(parts.wake_memory, MakeDeviceMemory(2 * kWakeBytes));
   ATTND_ASSIGN_OR_RETURN(parts.memory_bytes, PoolBytes(options.memory_bytes, 4));
   ATTND_ASSIGN_OR_RETURN(parts.memory, MakeDeviceMemory(parts.memory_bytes));
   ATTND_ASSIGN_OR_RETURN(parts.cache_bytes, PoolBytes(options.cache_bytes, 2));
