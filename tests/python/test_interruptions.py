@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from proxies import CallProxy
 from support import PATIENCE_SECONDS, fails, run_server, wait_until
 
 Code = grpc.StatusCode
+LOCK_USERS = ("_blocking.py", "_runtime.py", "_steps.py", "_batch_step.py", "_cache_state.py")
 
 
 async def cancel_when_held(call, proxy):
@@ -108,6 +110,38 @@ def test_after_ctrl_c_no_thread_goes_on_appending(proxy, cpu_address):
         interrupted.set()
         wait_until(lambda: all(x.name != "attnd" for x in set(threading.enumerate()) - threads))
         assert caches[1].info().lengths == [0]
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("call", ["attend", "attend_batch", "truncate"])
+def test_ctrl_c_at_any_point_leaves_the_cache_usable(cpu_client, call):
+    """Python raises it at the start of a function, or just after a built-in one has returned."""
+
+    def interrupt(frame, event, argument):
+        nonlocal left
+        left -= event in ("call", "c_return") and frame.f_code.co_filename.endswith(LOCK_USERS)
+        if left < 0:
+            raise KeyboardInterrupt
+
+    cache, (q, k, v) = cpu_client.create_cache(**SPEC), tokens(0)
+    work = dict(
+        attend=lambda: cache.attend(0, q, k, v),
+        attend_batch=lambda: cpu_client.attend_batch([cache], 0, q, k, v),
+        truncate=lambda: cache.truncate(0),
+    )[call]
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        for point in itertools.count():
+            left = point
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)
+                try:
+                    work()
+                finally:
+                    sys.setprofile(None)
+            other.submit(cache.truncate, 0, timeout=PATIENCE_SECONDS).result()
+            if left >= 0:
+                break
+    assert point > 5
 
 
 def test_blocks_that_are_closed_before_the_first_has_come_are_not_sent_again(api, proxy):

@@ -117,7 +117,7 @@ class _Waiter:
     def check_caller(self) -> None:
         _check_loop(self._loop)
 
-    async def wait(self, until: float, to_write: bool) -> None:
+    async def wait(self, until: float, to_write: bool, *, spins: bool = True) -> None:
         loop = self._loop
         ready = loop.create_future()
         (loop.add_writer if to_write else loop.add_reader)(self._descriptor, _wake, ready)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import queue
 import select
@@ -24,13 +25,28 @@ from attnd.transport._spin import Spinner
 _Starter: typing.TypeAlias = "grpc.StreamStreamMultiCallable[bytes, bytes]"
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.wanted: list[threading.RLock] = []  # The locks that the thread holds, or may hold.
+
+
+_this_thread = _ThreadState()
+
+
 def run(job: Job[T]) -> T:
     """Runs a coroutine that awaits only this runtime, and so ends without suspending."""
+    wanted = _this_thread.wanted
+    before = len(wanted)
     try:
         job.send(None)
     except StopIteration as end:
         result: T = end.value
         return result
+    except BaseException:  # Ctrl-C may come just before a `try`, or at the start of a `finally`.
+        while len(wanted) > before:
+            with contextlib.suppress(RuntimeError):  # The thread doesn't hold it.
+                wanted.pop().release()
+        raise
     raise AssertionError("a blocking call was suspended")
 
 
@@ -88,8 +104,12 @@ class _Waiter:
     def check_caller(self) -> None:
         pass
 
-    async def wait(self, until: float, to_write: bool) -> None:
-        self._spinner.wait((self._writable if to_write else self._readable).poll, until)
+    async def wait(self, until: float, to_write: bool, *, spins: bool = True) -> None:
+        poll = (self._writable if to_write else self._readable).poll
+        if spins:
+            self._spinner.wait(poll, until)
+        else:
+            poll(max(0, until - time.monotonic()) * 1000)
 
 
 class _Channel:
@@ -134,17 +154,21 @@ class _Channel:
 
 class _Lock:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # This kind knows its holder, which run() relies on.
 
     async def acquire(self, deadline: Deadline) -> None:
+        wanted = _this_thread.wanted
+        wanted.append(self._lock)
         if self._lock.acquire(False):
             return
         seconds = deadline.seconds_left()
         if not self._lock.acquire(timeout=-1 if seconds is None else seconds):
+            wanted.pop()
             raise lock_timed_out()
 
     def release(self) -> None:
         self._lock.release()
+        _this_thread.wanted.remove(self._lock)
 
 
 class _Queue:

@@ -33,8 +33,11 @@ class Waiter(Protocol):
     def check_caller(self) -> None:
         """Raises Error if this caller may not wait here. Ask before sending anything."""
 
-    async def wait(self, until: float, to_write: bool) -> None:
-        """Returns once the socket may be ready, or at `until` by time.monotonic()."""
+    async def wait(self, until: float, to_write: bool, *, spins: bool = True) -> None:
+        """Returns once the socket may be ready, or at `until` by time.monotonic().
+
+        With `spins`, it may keep the CPU for a while before it sleeps.
+        """
 
 
 class Channel(Protocol):
