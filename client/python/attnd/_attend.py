@@ -1,5 +1,7 @@
-"""Sends one stateless request: whole, split into parts, or through regions."""
+"""Sends one stateless request: whole, on lanes, split into parts, or through regions."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 
 import grpc
@@ -11,11 +13,16 @@ from attnd.split import _plan
 from attnd.split._split_call import SplitCall
 from attnd.transport._call_error import CallError
 from attnd.transport._connection import Connection
+from attnd.transport._lanes import LanedStream
 from attnd.transport._link import Link
 from attnd.v1.attention_pb2 import FEATURE_BATCH_TIMEOUT, AttendResponse, GetServerInfoResponse
 from attnd.wire import _framing, _reply
 from attnd.wire._reply import Reply
 from attnd.wire._request import WireRequest
+
+# Parts have to be gathered from the caller's arrays, and their outputs scattered. That takes as
+# long as all the rest. Lanes copy nothing, but take a round trip to start.
+_LEAST_LANED_BYTES = 32 << 20
 
 
 async def send(
@@ -23,6 +30,12 @@ async def send(
 ) -> tuple[Reply, int]:
     """Sends the request over the wire. Returns the reply, and the number of retries."""
     first = connections[0]
+    if len(connections) > 1 and first.settings.is_one_local_server and _suits_lanes(request):
+        # After any failure it is split. Parts are retried, and may fit where the whole does not.
+        with contextlib.suppress(Error):
+            attempt = functools.partial(_attempt_on_lanes, first, request, deadline)
+            if reply := (await first.call(attempt, deadline, max_retries=0))[0]:
+                return reply, 0
     if request.transport != "unary" and (parts := _plan.plan_parts(request, len(connections))):
         try:
             call = SplitCall(request, first.settings.buffers, deadline)
@@ -43,7 +56,7 @@ async def send_in_regions(
         if not placer.pays_for(request):
             await placer.offer(link, deadline)  # A server without regions is an error at any size.
             return await _attempt_whole(connection, link, request, deadline)
-        async with placer.place(link, [request], deadline) as placed:
+        with await placer.place(link, [request], deadline) as placed:
             message = placed.placements[0].message()
             # A call of its own costs Python as much as a large kernel takes. But a stream holds a
             # place on the server, so only a caller that comes again gets one.
@@ -75,6 +88,25 @@ async def _on_batch_stream(
     if result.code != 0:
         raise CallError.from_result(result)
     return result.response
+
+
+def _suits_lanes(request: WireRequest) -> bool:
+    if request.transport == "unary" or request.tensor_bytes < _LEAST_LANED_BYTES:
+        return False
+    return all(each.bits.flags.c_contiguous for each in request.inputs.values())
+
+
+async def _attempt_on_lanes(
+    connection: Connection, request: WireRequest, deadline: Deadline, link: Link
+) -> Reply | None:
+    """Returns None, and sends nothing, if parts suit the server better or no link can be had."""
+    limits, settings = await connection.limits(link, request, deadline), connection.settings
+    if not connection.takes_lanes():
+        return None
+    into = {name: settings.buffers.empty(spec) for name, spec in request.outputs.items()}
+    reader = _reply.LaneReader(request, into)
+    stream = LanedStream(connection.direct, request, None, reader, deadline)
+    return await stream.run(settings.runtime, link, settings.connections, limits.message_bytes)
 
 
 async def _attempt_whole(

@@ -1,5 +1,6 @@
 """The logic that Client and AsyncClient share."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -24,6 +25,7 @@ from attnd.transport._credentials import FilePath, Tls
 from attnd.v1.attention_pb2 import GetServerInfoRequest, GetServerInfoResponse
 from attnd.v1.cache_pb2 import CreateCacheRequest
 from attnd.wire import _options, _request
+from attnd.wire._forms import Forms
 from attnd.wire._reply import Reply
 from attnd.wire._tensors import Array
 
@@ -79,11 +81,13 @@ class BaseClient:
         # A direct link copies without the GIL, which helps where each part has a thread. But it
         # doesn't balance. The first connection serves every small call too, and stays with grpcio.
         is_one_server = _address.is_local(address) and len(_address.replicas(address)) <= 1
+        settings.is_one_local_server = is_one_server
         for connection in self._connections[1:]:
             connection.prefers_direct = is_one_server and self._runtime is BLOCKING
         # A region is known to one server, so the calls that name it can't go to each in turn.
         self._region_connection = Connection(settings, credentials, pinned_to=address)
         self._owners = Owners(self._connection, self._placers)
+        self._forms = Forms()
 
     def empty(self, shape: int | Sequence[int], dtype: object) -> Any:
         """Returns an uninitialized array in shared memory, which the server reads where it lies.
@@ -136,7 +140,11 @@ class BaseClient:
     async def _send(
         self, tensors: Mapping[str, Array], options: Mapping[str, Any], timeout: float | None
     ) -> tuple[Reply, int]:
-        request = _request.stateless(tensors, options, cuda_ipc=self._connection.settings.cuda_ipc)
+        if self._connection.settings.cuda_ipc:  # Beside such a call, its checks take long.
+            check = functools.partial(_request.stateless, tensors, options, cuda_ipc=True)
+            request = self._forms.request(tensors, options, check)
+        else:
+            request = _request.stateless(tensors, options)
         deadline = self._deadline(timeout)
         for placer in self._placers:
             if placer.applies_to(request):
@@ -166,15 +174,13 @@ class BaseClient:
     ) -> Sequence[Result[Any] | Error]:
         if self._connection.closed:
             raise closed()
-        if not isinstance(steps, Iterable):
+        if type(steps) is not list and not isinstance(steps, Iterable):
             raise invalid("steps", type(steps).__name__, "a list of what a cache's step() returns")
-        outcomes = await self._run_steps(list(steps), self._deadline(timeout))
+        listed: list[Any] = list(steps)
+        if len(listed) == 1 and isinstance(listed[0], BatchStep):  # From attend_batch().
+            return [await listed[0].run()]
+        outcomes = await _steps.run(self._runtime, listed, Deadline.after(timeout, self._timeout))
         return outcomes if return_exceptions else _runtime.raise_first(outcomes)
-
-    async def _run_steps(self, steps: list[Any], deadline: Deadline) -> list[Result[Any] | Error]:
-        if len(steps) == 1 and isinstance(steps[0], BatchStep):
-            return [await _runtime.outcome(steps[0].run())]
-        return await _steps.run(self._runtime, steps, deadline)
 
     def _batch_step(
         self,

@@ -1,14 +1,20 @@
 """What a client works out once for many steps, and a step's way from and to the caller's GPU."""
 
+import contextlib
 import gc
+import threading
+import types
 import weakref
 
 import numpy as np
 import pytest
 
-from attnd.wire import _request, _staging
+import attnd
+from attnd.transport import _direct_links, _lanes
+from attnd.wire import _cuda_tensors, _request, _staging
 from caches import SPEC, K, Q, V, tokens
-from support import assert_same_bits, fails, skip_without_gpu
+from proxies import CallProxy
+from support import assert_same_bits, fails, random_qkv, skip_without_gpu
 
 
 @pytest.fixture
@@ -79,6 +85,9 @@ def gpu(request, torch, monkeypatch):
         return "cuda"
     monkeypatch.setattr(_staging, "_is_on_gpu", torch.is_tensor)
     monkeypatch.setattr(_staging, "_pinned", lambda size: torch.empty(size, dtype=torch.uint8))
+    stream = types.SimpleNamespace(synchronize=lambda: None, record_event=lambda: stream)
+    monkeypatch.setattr(_staging, "_stream_on", lambda _: stream)
+    monkeypatch.setattr(_cuda_tensors, "on", lambda _: contextlib.nullcontext())
     return "cpu"
 
 
@@ -115,6 +124,65 @@ def test_a_step_leaves_and_reaches_a_gpu_in_one_copy_each(
         assert torch.equal(ours.cpu(), theirs)
 
 
+@pytest.mark.parametrize("transport", ["stream", "unary"])
+def test_a_large_step_is_copied_in_slices_while_the_wire_is_busy(
+    api, cpu_address, torch, gpu, transport, monkeypatch
+):
+    arrays = random_qkv(np.float32, batch=1, q_len=5003, kv_len=5003)
+    options = dict(window=(8, 0), transport=transport)
+    monkeypatch.setattr(_lanes, "_LEAST_LANE_BYTES", 1 << 20)
+    monkeypatch.setattr(_staging, "_LEAST_SLICED_BYTES", 1 << 20)
+    copy, ends = _staging.Outputs._copy_until, []
+    monkeypatch.setattr(
+        _staging.Outputs, "_copy_until", lambda self, end: ends.append(end) or copy(self, end)
+    )
+    with api.Client(cpu_address, connections=3) as client, torch.inference_mode():
+        expected = client.create_cache(**SPEC).attend(0, *arrays, **options)
+        q, k, v = (torch.from_numpy(x).to(gpu) for x in arrays)
+        k = k.transpose(1, 2).contiguous().transpose(1, 2)
+        result = client.create_cache(**SPEC).attend(0, q, k, v, **options)
+    assert torch.equal(result.out.cpu(), torch.from_numpy(expected.out))
+    assert torch.equal(result.lse.cpu(), torch.from_numpy(expected.lse))
+    assert (len(ends) > 1) == (transport == "stream")
+
+
+@pytest.mark.parametrize("gpu", ["stand-in"], indirect=True)
+@pytest.mark.parametrize("transport", ["stream", "unary"])
+@pytest.mark.parametrize("through_grpcio", [False, True])
+def test_no_slice_is_sent_before_it_has_left_the_gpu(
+    cpu_address, torch, gpu, transport, through_grpcio, monkeypatch
+):
+    """Here a copy happens only once somebody waits for an event behind it."""
+    queued, copy, lock = [], torch.Tensor.copy_, threading.Lock()
+
+    def record_event():
+        def synchronize(earlier=tuple(queued)):
+            with lock:
+                for target, source in earlier:
+                    copy(target, source)
+
+        return types.SimpleNamespace(synchronize=synchronize)
+
+    def queue(target, source, non_blocking):
+        if target.dtype == torch.uint8:  # The outputs.
+            return copy(target, source)
+        queued.append((target.fill_(torch.nan), source))
+        return target
+
+    monkeypatch.setattr(_staging, "_LEAST_SLICED_BYTES", 1)
+    monkeypatch.setattr(_request, "_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(_staging._stream_on(None), "record_event", record_event)
+    monkeypatch.setattr(torch.Tensor, "copy_", queue)
+    if through_grpcio:
+        monkeypatch.setattr(_direct_links, "_MOST_LINKS", 0)
+    with attnd.Client(cpu_address) as client:
+        qkv = (torch.from_numpy(x.copy()) for x in (Q, K, V))
+        result = client.create_cache(**SPEC).attend(0, *qkv, transport=transport)
+        assert len(queued) == 12
+        expected = client.create_cache(**SPEC).attend(0, Q, K, V)
+    np.testing.assert_array_equal(result.out.numpy(), expected.out)
+
+
 def test_a_step_may_have_only_some_tensors_on_a_gpu(cpu_client, cache, torch, gpu):
     q, k, v = tokens(9)
     expected = cache.fork().attend(0, q, k, v)
@@ -125,6 +193,24 @@ def test_a_step_may_have_only_some_tensors_on_a_gpu(cpu_client, cache, torch, gp
     assert_same_bits(cache.attend(0, q), expected)
     with fails(match="k.dtype: got float16"):
         cache.attend(0, on_gpu[0], on_gpu[1].half(), on_gpu[2])
+
+
+@pytest.mark.parametrize("fault", [None, "lose request", "lose reply"])
+def test_a_small_step_from_a_gpu_is_announced(api, address, device, torch, gpu, fault):
+    with CallProxy(address) as proxy, api.Client(proxy.address) as client:
+        cache, twin = client.create_cache(**SPEC), client.create_cache(**SPEC)
+        owner = getattr(cache, "inner", cache)._store.owner
+        assert owner._may_share_gpu == (device == "cuda")
+        owner._may_share_gpu = True
+        for index in range(3):
+            expected = twin.attend(0, *tokens(index))
+            assert len(proxy.batches[-1]) == 1
+            proxy.batches.clear()
+            proxy.faults.append(fault)
+            result = cache.attend(0, *(torch.from_numpy(x.copy()).to(gpu) for x in tokens(index)))
+            assert torch.equal(result.out.cpu(), torch.from_numpy(expected.out))
+            assert [len(batch) for batch in proxy.batches] == [0, 1]
+        assert cache.info().lengths == [3]
 
 
 def test_a_step_follows_the_work_on_its_stream(cpu_client, cache, torch):

@@ -109,6 +109,17 @@ def test_no_tensor_is_in_a_message_and_allocations_are_registered_once(api, gpu,
         assert isinstance(host.out, np.ndarray)
 
 
+def test_calls_of_one_form_are_checked_once_and_name_their_own_tensors(
+    gpu, client, qkv, monkeypatch
+):
+    others = [gpu.put(x.flip(1)) for x in qkv]
+    expected = [by_wire(client, *each, causal=True) for each in (qkv, others)]
+    client.attention(*qkv, causal=True)
+    monkeypatch.setattr("attnd.wire._request.stateless", lambda *_, **__: pytest.fail("checked"))
+    for each, wire in zip([qkv, others] * 2, expected * 2, strict=True):
+        assert_same(client.attention(*each, causal=True), wire)
+
+
 def test_views_at_any_offset_and_with_any_strides_are_taken(gpu, client):
     flat = gpu.put(*randn([3 * 2 * 40 * 4 * 64 + 9], dtype=torch.float16))
     for offset in 0, 1, 8:

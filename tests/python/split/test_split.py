@@ -11,8 +11,9 @@ import pytest
 
 import attnd
 from attnd.split import _plan
+from attnd.v1.attention_pb2 import FEATURE_STREAM_LANES
 from attnd.wire import _request, _tensors
-from proxies import PortForward
+from proxies import CallProxy, PortForward
 from splits import OPTIONS, SHAPE, parts_of
 from support import assert_same_bits, fails, random_qkv, run_server, wait_until
 from vectors import each_case
@@ -79,6 +80,45 @@ def test_a_large_request_takes_a_connection_for_each_part(api, address):
             assert (parts_of(split), forward.accepted) == (2, 2)
     with attnd.Client(address, connections=1) as client:
         assert_same_bits(split, client.attention(q, k, v, **options))
+
+
+@pytest.fixture
+def small_lanes(monkeypatch):
+    monkeypatch.setattr("attnd._attend._LEAST_LANED_BYTES", 1)
+    monkeypatch.setattr("attnd.transport._lanes._LEAST_LANE_BYTES", 1)
+    monkeypatch.setattr("attnd.split._plan._LEAST_PART_BYTES", 1)
+
+
+@pytest.mark.usefixtures("small_lanes")
+def test_a_very_large_request_to_one_local_device_stays_whole_on_lanes(api, address):
+    qkv, options = random_qkv(**SHAPE), dict(causal=True, sinks=[0.5] * SHAPE["heads"])
+    with CallProxy(address) as proxy, api.Client(proxy.address, connections=3) as client:
+        result = client.attention(*qkv, **options)
+        assert (parts_of(result), proxy.calls["AttendStream"]) == (1, 3)
+        assert_same_bits(result, client.attention(*qkv, **options, transport="unary"))
+        tensors = result.out, *qkv, result.out, result.lse
+        laned, whole = (
+            client.attention_backward(*tensors, **options, transport=x) for x in ("auto", "unary")
+        )
+        assert proxy.calls["AttendStream"] == 6
+    for name in "dq", "dk", "dv", "dsinks":
+        np.testing.assert_array_equal(getattr(laned, name), getattr(whole, name))
+
+
+@pytest.mark.usefixtures("small_lanes")
+@pytest.mark.parametrize("cause", ["full", "lose request", "old server", "replicas"])
+def test_a_request_that_cannot_go_on_lanes_is_split(api, proxy, cpu_address, cpu_client, cause):
+    qkv, address = random_qkv(**SHAPE), proxy.address
+    if cause == "old server":
+        proxy.hidden_features.add(FEATURE_STREAM_LANES)
+    elif cause == "replicas":
+        address = f"ipv4:{address},{cpu_address}"
+    else:
+        proxy.faults.append(cause)
+    with api.Client(address, connections=3) as client:
+        result = client.attention(*qkv)
+    assert parts_of(result) == 3
+    assert_same_bits(result, cpu_client.attention(*qkv, transport="unary"))
 
 
 def test_parts_are_streamed_where_a_proxy_or_the_server_takes_no_large_message(api, proxy):

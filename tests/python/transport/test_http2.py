@@ -11,11 +11,12 @@ import h2.events
 import h2.settings
 import numpy as np
 import pytest
-from hyperframe.frame import GoAwayFrame
+from hyperframe.frame import DataFrame, GoAwayFrame
 
 from attnd.transport import _http2
 from attnd.transport._call_error import BrokenStreamError, CallError
 from attnd.v1.error_pb2 import ErrorInfo, StatusDetails
+from attnd.wire._framing import Landing
 from support import fails
 
 Code = grpc.StatusCode
@@ -105,6 +106,46 @@ def test_messages_arrive_whole_however_their_bytes_are_cut(seed, monkeypatch):
         assert (pair.client.ended, pair.client.failure) == (True, None)
     kinds = [type(event) for event in pair.events]
     assert (kinds.count(h2.events.PingAckReceived), kinds.count(h2.events.StreamEnded)) == (12, 3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sink_gets_the_large_messages_that_it_takes_in_its_own_memory(seed):
+    def sink(start, missing):
+        if start[0] % 2:
+            return None
+        memory = bytearray(start) + bytes(missing)
+        return Landing(memoryview(memory)[len(start) :], lambda: taken.append(memory))
+
+    pair, taken = Pair(seed), []
+    pair.start()
+    pair.server.send_headers(pair.stream, RESPONSE)
+    pair.settle()
+    pair.client.sink = sink
+    replies = [bytes([index]) + pair.random.randbytes(400_000) for index in range(4)]
+    whole = b"".join(map(framed, replies))
+    frames = (whole[at : at + 300_000] for at in range(0, len(whole), 300_000))
+    data = b"".join(DataFrame(pair.stream, frame).serialize() for frame in frames)
+    while data:
+        size = pair.random.choice([1, 7, 5000, 100_000])
+        if room := pair.client.room():
+            size = min(size, len(room))
+            room[:size] = data[:size]
+            pair.client.filled(size)
+        else:
+            pair.client.receive(data[:size])
+        data = data[size:]
+    assert taken == replies[::2]
+    assert [b"".join(pieces) for pieces in pair.client.messages] == replies[1::2]
+
+
+def test_a_call_may_not_end_well_inside_a_message():
+    pair = Pair()
+    pair.start()
+    pair.server.send_headers(pair.stream, RESPONSE)
+    pair.answer(framed(b"cut short")[:-1])
+    pair.server.send_headers(pair.stream, [("grpc-status", "0")], end_stream=True)
+    with fails(Code.INTERNAL, "inside a message"):
+        pair.settle()
 
 
 @pytest.mark.parametrize(("seconds", "header"), [(None, None), (1e-9, "1m"), (9e7, "90000000S")])

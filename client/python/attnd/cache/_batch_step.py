@@ -58,6 +58,7 @@ class BatchStep:
         self._layer = layer = first.check_layer(layer)
         forms = first.forms[layer]
         self._request = forms.request(len(caches), *tensors, options)
+        first.owner.announce(self._request)
         for row, cache in enumerate(caches):
             if layer >= len(cache.forms) or cache.forms[layer] is not forms:
                 cache.check_layer(layer)

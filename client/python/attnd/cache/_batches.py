@@ -27,14 +27,15 @@ def send(owner: Owner, steps: list[PendingStep], deadline: Deadline) -> Job[None
 
 async def _send_batches(owner: Owner, steps: list[PendingStep], deadline: Deadline) -> None:
     for placer in owner.placers:
-        own = [step for step in _waiting(steps) if placer.pays_for(step.request)]
-        for batch in _cut(own, owner.message_bytes, in_regions=True):
+        own = [step for step in steps if step.outcome is None and placer.pays_for(step.request)]
+        for batch in [own] if len(own) == 1 else _cut(own, owner.message_bytes, in_regions=True):
             try:
                 await _BatchCall(owner, batch, deadline, placer).run()
             except NoRoomError as error:
                 placer.warn_of_no_room(error)
-    for batch in _cut(_waiting(steps), owner.message_bytes, in_regions=False):
-        await _BatchCall(owner, batch, deadline).run()
+    if steps := _waiting(steps):
+        for batch in _cut(steps, owner.message_bytes, in_regions=False):
+            await _BatchCall(owner, batch, deadline).run()
 
 
 def _waiting(steps: Sequence[PendingStep]) -> list[PendingStep]:
@@ -125,7 +126,8 @@ class _BatchCall:
             batch = requests[0].message()
         else:
             batch = _framing.join_batches([request.message() for request in requests])
-        reply = await self._owner.direct.exchange(link, batch, self._deadline)
+        meanwhile = requests[0].prepare
+        reply = await self._owner.direct.exchange(link, batch, self._deadline, meanwhile)
         results, unstacked = _reply.batch_results(reply, len(requests)), []
         for index, request in enumerate(requests):
             request.answer(results[index])
@@ -138,10 +140,11 @@ class _BatchCall:
         step.count_attempt()
         owner, request, settings = self._owner, step.request, self._owner.connection.settings
         if staged := _staging.outputs_for(request.like, request.outputs):
-            into = staged.tensors()
+            reader = _reply.LaneReader(request, staged.tensors(), staged.note_progress)
         else:
             into = {name: settings.buffers.empty(spec) for name, spec in request.outputs.items()}
-        stream = LanedStream(owner.direct, request, step.access, into, self._deadline)
+            reader = _reply.LaneReader(request, into)
+        stream = LanedStream(owner.direct, request, step.access, reader, self._deadline)
         limit = owner.message_bytes
         most = 1 if self._was_broken else owner.stream_connections  # A lane may break again.
         reply = await stream.run(settings.runtime, link, most, limit)
@@ -153,12 +156,14 @@ class _BatchCall:
     async def _send_in_regions(
         self, placer: RegionPlacer, link: Link, steps: list[PendingStep]
     ) -> None:
-        async with placer.place(link, [each.request for each in steps], self._deadline) as placed:
+        with await placer.place(link, [each.request for each in steps], self._deadline) as placed:
             pairs = list(zip(steps, placed.placements, strict=True))
-            messages = [placement.message(step.access) for step, placement in pairs]
-            batch = _framing.join_batches([_framing.batch_of_one([x], len(x)) for x in messages])
-            for step in steps:
+            batches = []
+            for step, placement in pairs:
+                message = placement.message()
+                batches.append(_framing.batch_of_one([message], len(message), step.access))
                 step.count_attempt()
+            batch = batches[0] if len(batches) == 1 else _framing.join_batches(batches)
             reply = await self._owner.direct.exchange(link, batch, self._deadline)
             for (step, placement), result in zip(
                 pairs, _reply.batch_results(reply, len(steps)), strict=True

@@ -283,7 +283,7 @@ class AsyncCache(_OnOneServer, AsyncCalls[CacheState]):
 
 def states_of(caches: object, runtime: Runtime) -> list[CacheState]:
     """Checks that `caches` lists some caches of a client of this kind."""
-    if not isinstance(caches, Sequence) or not caches:
+    if not (type(caches) is list or isinstance(caches, Sequence)) or not caches:
         raise invalid("caches", reprlib.repr(caches), "a list of at least one cache")
     kind = Cache if runtime is BLOCKING else AsyncCache
     for index, cache in enumerate(caches):

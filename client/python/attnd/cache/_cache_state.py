@@ -101,6 +101,7 @@ class CacheState:
     ) -> _steps.Step[Any]:
         layer = self.check_layer(layer)
         request = self.forms[layer].request(1, q, k, v, options)
+        self.residence.place.owner.announce(request)
         position = (
             _options.integer("position", options["position"]) if "position" in options else None
         )

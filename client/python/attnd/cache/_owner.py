@@ -17,6 +17,7 @@ from attnd.transport._connection import Connection, Settings, limits_of
 from attnd.transport._credentials import Credentials, Source
 from attnd.transport._runtime import Lock, holding
 from attnd.v1.attention_pb2 import (
+    DEVICE_KIND_CUDA,
     FEATURE_BATCH_TIMEOUT,
     FEATURE_CACHE_BATCHES,
     FEATURE_STORE,
@@ -25,10 +26,12 @@ from attnd.v1.attention_pb2 import (
     GetServerInfoResponse,
 )
 from attnd.v1.cache_pb2 import CacheInfo
+from attnd.wire._request import WireRequest
 
 _PROBE_SECONDS = 3.0  # An address behind NAT may drop what is sent to it.
 _BALANCER_TRIES = 16  # A balancer may give each new connection to another replica.
 _UNUSED_SECONDS = 300.0
+_MOST_ANNOUNCED_BYTES = 1 << 20  # Before a larger step, the caller's GPU tends to be still busy.
 
 _Key = tuple[str, str | None]  # A boot id, and the token that the caches there belong to.
 
@@ -51,9 +54,20 @@ class Owner:
         self.takes_batches = FEATURE_CACHE_BATCHES in info.features
         has_lanes = FEATURE_STREAM_LANES in info.features
         self.stream_connections = connection.settings.connections if has_lanes else 1
+        has_gpu = any(device.kind == DEVICE_KIND_CUDA for device in info.devices)
+        self._may_share_gpu = has_gpu and self.takes_batches and connection.is_local
         self.leases = LeaseKeeper(connection, self.message_bytes)
         self.caches = weakref.WeakSet[object]()  # Lost ones too, which still have to learn why.
         self.found_at = time.monotonic()
+
+    def announce(self, request: WireRequest) -> None:
+        """Has a GPU that the caller shares with the server start its switch to the server.
+
+        That takes about as long as the client's remaining work on a small step.
+        """
+        is_small = request.tensor_bytes < _MOST_ANNOUNCED_BYTES
+        if self._may_share_gpu and is_small and request.is_done_with_gpu():
+            self.direct.announce()
 
     def is_unused(self) -> bool:
         idle_seconds = time.monotonic() - self.found_at

@@ -15,16 +15,29 @@ from attnd.transport._call_error import CallError
 from attnd.v1.attention_pb2 import AttendResponse, BatchResult
 from attnd.v1.cache_pb2 import CacheAccess, CacheBatch, CacheBatchProgress, CacheProgress
 from attnd.v1.stats_pb2 import Stats
-from attnd.wire import _reply
+from attnd.wire import _reply, _staging
 from attnd.wire._framing import Message
 from attnd.wire._reply import Reply
 from attnd.wire._request import WireRequest
+from attnd.wire._step_layout import StepLayout
+from attnd.wire._tensors import Array
 
 # Fewer steps gain nothing from a stack, and so keep a request and stats of their own.
 _LEAST_STACKED = 4
 
 
-class PendingStep:
+class _InMessage:
+    """A request whose tensors travel in a batch's messages."""
+
+    _staged: _staging.Outputs | None = None
+
+    def _prepare(self, layout: StepLayout, like: Array) -> _staging.Outputs | None:
+        if not (self._staged or layout.is_numpy):
+            self._staged = _staging.outputs_for(like, layout.outputs)
+        return self._staged
+
+
+class PendingStep(_InMessage):
     """A step whose position and id are fixed, so that it may be sent any number of times.
 
     Attributes:
@@ -51,12 +64,17 @@ class PendingStep:
 
     def message(self) -> Message:
         """Counts an attempt, and returns the batch that holds this step."""
+        data = self.request.data()  # It may wait for a GPU.
         self.count_attempt()
-        return self.request.layout.batch(self.request.data(), self.access)
+        return self.request.layout.batch(data, self.access)
+
+    def prepare(self) -> _staging.Outputs | None:
+        """Makes the place for outputs that go to a GPU. Call it while the server works."""
+        return self._prepare(self.request.layout, self.request.like)
 
     def answer(self, result: BatchResult) -> None:
         if result.code == 0:
-            self.outcome = _reply.read_step(self.request.layout, self.request.like, result.response)
+            self.outcome = _reply.read_step(self.request.layout, self.prepare(), result.response)
         else:
             self.refuse(CallError.from_result(result))
 
@@ -73,7 +91,7 @@ class PendingStep:
         return self.outcome.to_result(self.request.like, self.attempts - 1)
 
 
-class Stack:
+class Stack(_InMessage):
     """Steps of one form, on the same layer of different caches, as the rows of one request.
 
     Attributes:
@@ -102,6 +120,9 @@ class Stack:
         by_input = zip(*[step.request.data() for step in self.steps], strict=True)
         return self._layout.batch(list(map(b"".join, by_input)), caches)
 
+    def prepare(self) -> _staging.Outputs | None:
+        return self._prepare(self._layout, self._like)
+
     def answer(self, result: BatchResult) -> None:
         if result.code != 0:
             for step in self.steps:
@@ -109,7 +130,7 @@ class Stack:
             return
         response: AttendResponse = result.response
         failures = failed_rows(response.caches, len(self.steps))
-        whole = _reply.read_step(self._layout, self._like, response)
+        whole = _reply.read_step(self._layout, self.prepare(), response)
         draining = response.caches.draining
         shares = _shares_of(whole.stats, [n for n in response.caches.lengths if n >= 0])
         for row, (step, length) in enumerate(zip(self.steps, response.caches.lengths, strict=True)):

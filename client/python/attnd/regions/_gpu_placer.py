@@ -38,9 +38,7 @@ class _GpuPlacement(Placement):
                 tensors[name] = _cuda_tensors.dense(request.values[name], spec, device)
             for name, spec in request.outputs.items():
                 tensors[name] = _cuda_tensors.empty(spec, device)
-        for name, tensor in tensors.items():
-            if tensor.numel():
-                self.places[name] = pool.locate(name, tensor.data_ptr())
+        self.places = pool.locate({name: x.data_ptr() for name, x in tensors.items() if x.numel()})
 
 
 class GpuPlacer(RegionPlacer):

@@ -19,7 +19,7 @@ _WATCH_SECONDS = 0.25
 class Allocation(Shareable):
     def __init__(self, export: _cuda_driver.Export) -> None:
         super().__init__()
-        self.address = export.address
+        self.address, self.size = export.address, export.size
         self._request = RegisterRegionRequest(size_bytes=export.size, cuda=export.handle)
 
     def share(self, path: str, deadline: Deadline) -> Registration:
@@ -40,12 +40,17 @@ class GpuRegions(Registry[Allocation]):
         self._allocations: dict[int | None, Allocation] = {}  # By buffer id.
         self._is_watched = False
 
-    def locate(self, name: str, address: int) -> tuple[Allocation, int]:
-        """Returns the allocation and the offset of a tensor, which the caller must keep alive."""
-        buffer_id = _cuda_driver.buffer_id(address)
-        allocation = self._allocations.get(buffer_id) or self._add(name, address)
-        allocation.used_at = time.monotonic()
-        return allocation, address - allocation.address
+    def locate(self, addresses: Mapping[str, int]) -> dict[str, tuple[Shareable, int]]:
+        """Returns the allocation and the offset of each tensor. The caller must keep them alive."""
+        places: dict[str, tuple[Shareable, int]] = {}
+        allocation = None  # The last tensor keeps it alive, so the driver need not be asked again.
+        for name, address in addresses.items():
+            if allocation is None or not 0 <= address - allocation.address < allocation.size:
+                buffer_id = _cuda_driver.buffer_id(address)
+                allocation = self._allocations.get(buffer_id) or self._add(name, address)
+                allocation.used_at = time.monotonic()
+            places[name] = allocation, address - allocation.address
+        return places
 
     def register(
         self, region: Shareable, key: Key, deadline: Deadline, busy: Iterable[Shareable]

@@ -1,13 +1,12 @@
 """Places the tensors of a call in regions. Subclasses do so in host memory, or on a GPU."""
 
 import abc
-import contextlib
 import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import grpc
 
@@ -21,11 +20,12 @@ from attnd.transport._runtime import Runtime
 from attnd.v1.attention_pb2 import AttendResponse, Feature, GetServerInfoResponse
 from attnd.wire import _reply, _roles
 from attnd.wire._reply import Reply
-from attnd.wire._request import Access, WireRequest
+from attnd.wire._request import WireRequest
 
 _Code = grpc.StatusCode
 # Only the server gives these, and only once it has let go of the regions.
 _ANSWERS = (_Code.INVALID_ARGUMENT, _Code.NOT_FOUND, _Code.UNAUTHENTICATED)
+_MOST_MESSAGES = 64  # For each form.
 
 
 class Placement:
@@ -42,8 +42,18 @@ class Placement:
         self.places: dict[str, tuple[Shareable, int]] = {}
         self.registrations: Mapping[Shareable, Registration] = {}
 
-    def message(self, access: Access = None) -> bytes:
-        message = self.request.header(access)
+    def message(self) -> bytes:
+        """Returns the request, without a cache. A model's tensors come to the same places again."""
+        known, registrations = self.request.region_messages, self.registrations
+        key = tuple([(name, registrations[x].id, at) for name, (x, at) in self.places.items()])
+        if (message := known.get(key)) is None:
+            if len(known) >= _MOST_MESSAGES:
+                known.clear()
+            known[key] = message = self._encode()
+        return message
+
+    def _encode(self) -> bytes:
+        message = self.request.header(None)
         for name in self.request.specs.keys() - self.places.keys():
             _roles.input_of(message, name).data = b""
         for name, (region, offset) in self.places.items():
@@ -66,18 +76,38 @@ class Placement:
 
 
 class PlacedAttempt:
-    """The memory of one attempt at a call.
+    """The memory of one attempt at a call. The server may use it until the end of a `with`.
 
     Attributes:
         placements: One for each request.
         offer: What the server has said of itself.
+        borrowed: The registrations that the placements name.
         is_stale: Whether the server has said that it doesn't know a region.
     """
 
-    def __init__(self, placements: Sequence[Placement], offer: GetServerInfoResponse) -> None:
+    def __init__(
+        self, pool: Registry[Any], placements: Sequence[Placement], offer: GetServerInfoResponse
+    ) -> None:
+        self._pool = pool
         self.placements = placements
         self.offer = offer
+        self.borrowed: dict[Shareable, Registration] = {}
         self.is_stale = False
+        for placement in placements:
+            placement.registrations = self.borrowed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        may_be_in_use, failure = error is not None, None
+        if isinstance(error, CallError):
+            may_be_in_use = error.code not in _ANSWERS and error.retry_after is None
+            failure = self.check_regions(error)
+        held = [x.tensors for x in self.placements] if may_be_in_use or self.is_stale else None
+        self._pool.give_back(self.borrowed, held)
+        if failure and failure is not error:
+            raise failure from None
 
     def check_regions(self, error: CallError) -> CallError:
         """Makes an unknown region, as after a restart, worth another attempt."""
@@ -124,32 +154,25 @@ class RegionPlacer(abc.ABC):
             self._offers[link] = info
         return info
 
-    @contextlib.asynccontextmanager
     async def place(
         self, link: Link, requests: Sequence[WireRequest], deadline: Deadline
-    ) -> AsyncIterator[PlacedAttempt]:
-        """Holds the places for one attempt. If it raises NoRoomError, nothing has been sent."""
-        offer = await self.offer(link, deadline)
+    ) -> PlacedAttempt:
+        """Takes the places for one attempt, for use as `with await placer.place(...):`.
+
+        If it raises NoRoomError, nothing has been sent.
+        """
+        offer = self._offers.get(link) or await self.offer(link, deadline)
         if not all(request.is_served_by(offer) for request in requests):
             self._offers.pop(link, None)  # The server may be replaced by one that does.
             raise no_backward()
-        placed = PlacedAttempt(await self._place(requests, offer), offer)
-        borrowed: dict[Shareable, Registration] = {}
-        may_be_in_use = False
+        placed = PlacedAttempt(self.pool, await self._place(requests, offer), offer)
         try:
-            await self._borrow(link, offer, placed, borrowed, deadline)
+            await self._borrow(link, offer, placed, deadline)
             await self._fill(placed.placements, deadline)
-            for placement in placed.placements:
-                placement.registrations = borrowed
-            may_be_in_use = True
-            yield placed
-            may_be_in_use = False
-        except CallError as error:
-            may_be_in_use &= error.code not in _ANSWERS and error.retry_after is None
-            raise placed.check_regions(error) from None
-        finally:
-            tensors = [each.tensors for each in placed.placements]
-            self.pool.give_back(borrowed, tensors if may_be_in_use or placed.is_stale else None)
+        except BaseException:
+            self.pool.give_back(placed.borrowed)
+            raise
+        return placed
 
     @abc.abstractmethod
     async def _place(
@@ -161,12 +184,7 @@ class RegionPlacer(abc.ABC):
         """Returns once the inputs are in their places, and nothing else uses the outputs'."""
 
     async def _borrow(
-        self,
-        link: Link,
-        offer: GetServerInfoResponse,
-        placed: PlacedAttempt,
-        into: dict[Shareable, Registration],
-        deadline: Deadline,
+        self, link: Link, offer: GetServerInfoResponse, placed: PlacedAttempt, deadline: Deadline
     ) -> None:
         regions = {region for each in placed.placements for region, _ in each.places.values()}
         key = offer.region_socket, link.credentials.token
@@ -178,4 +196,4 @@ class RegionPlacer(abc.ABC):
                 await self._runtime.compute(register)
                 if (registration := self.pool.borrow(region, key)) is None:
                     raise NoRoomError("other calls took the room")
-            into[region] = registration
+            placed.borrowed[region] = registration

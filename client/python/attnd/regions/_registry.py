@@ -87,7 +87,8 @@ class Registry(abc.ABC, Generic[RegionT]):
                     registration.held.append(in_use)
                     known = region.registrations.items()
                     self._retire(region, [key for key, each in known if each is registration])
-            self._sweep()
+            if self._retired:
+                self._sweep()
 
     @abc.abstractmethod
     def close(self) -> None: ...

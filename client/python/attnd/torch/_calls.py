@@ -98,6 +98,8 @@ def tangent_refusal(name: str) -> str:
 
 def refuse_gradients(reason: str = _CONSTANT, /, **tensors: object) -> None:
     """Raises if a tensor that bypasses the operators needs a derivative, which it wouldn't get."""
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        return
     for name, tensor in tensors.items():
         if isinstance(tensor, torch.Tensor):
             if forward_ad.unpack_dual(tensor).tangent is not None:

@@ -79,12 +79,14 @@ class Layer(cache_utils.DynamicLayer):
         self, client: Client | None, q: torch.Tensor, k: Resident, v: Resident, scoring: Scoring
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Takes q as [batch, length, heads, d], and returns out and lse."""
-        new = k.unsent.shape[2]
+        new_k, new_v = k.unsent, v.unsent
+        new = new_k.shape[2]
         current = k.shape[2] == v.shape[2] == self.get_seq_length() + new
-        if not current or v.layer is not self or v.unsent.shape[2] != new:
+        if not current or v.layer is not self or new_v.shape[2] != new:
             raise reads_resident()  # It is not what the server holds, or would hold.
-        _calls.refuse_gradients(NO_GRADIENTS, key=k.unsent, value=v.unsent)
-        new_k, new_v = (_calls.autocast(x.unsent).transpose(1, 2) for x in (k, v))
+        _calls.refuse_gradients(NO_GRADIENTS, key=new_k, value=new_v)
+        new_k = _calls.autocast(new_k).transpose(1, 2)
+        new_v = _calls.autocast(new_v).transpose(1, 2)
         if new not in (0, q.shape[1]):
             expected = f"query's {q.shape[1]}: a Cache is for self-attention"
             raise _calls.unsupported("key", f"{new} new tokens", expected)
@@ -101,7 +103,7 @@ class Layer(cache_utils.DynamicLayer):
                 past = k.shape[2] - q.shape[1]
                 self._rows.lengths = [min(own, past) for own in self._rows.lengths]
             raise
-        k.unsent, v.unsent = k.unsent[:, :, :0], v.unsent[:, :, :0]  # Later layers may share them.
+        k.is_sent = v.is_sent = True  # Later layers may share them.
         self.is_initialized = True
         return result
 

@@ -18,14 +18,20 @@ class Resident(StandIn):
     """A layer's whole K or V, of [batch, kv_heads, length, d]. It has data only for new tokens."""
 
     layer: Layer
-    unsent: torch.Tensor  # [batch, kv_heads, tokens, d]
+    _states: torch.Tensor
+    is_sent = False  # Whether the server has the new tokens.
 
     @classmethod
     def of(cls, layer: Layer, length: int, unsent: torch.Tensor) -> Resident:
         batch, heads, _, dim = unsent.shape
         resident = cls.shaped((batch, heads, length, dim), unsent.dtype, unsent.device)
-        resident.layer, resident.unsent = layer, unsent
+        resident.layer, resident._states = layer, unsent
         return resident
+
+    @property
+    def unsent(self) -> torch.Tensor:
+        """[batch, kv_heads, tokens, d]"""
+        return self._states[:, :, :0] if self.is_sent else self._states
 
     def new_states(self) -> torch.Tensor:
         """Returns the new tokens, for a function that treats each token by itself."""

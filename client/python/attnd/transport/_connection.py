@@ -19,7 +19,7 @@ from attnd.transport._credentials import Credentials
 from attnd.transport._direct_links import Cancellation, DirectLinks
 from attnd.transport._link import Link
 from attnd.transport._runtime import Runtime, T
-from attnd.v1.attention_pb2 import GetServerInfoResponse
+from attnd.v1.attention_pb2 import FEATURE_STREAM_LANES, GetServerInfoResponse
 from attnd.wire import _reply
 from attnd.wire._buffer_pool import BufferPool
 from attnd.wire._reply import MessageT
@@ -63,6 +63,7 @@ class Settings:
     cuda_ipc: bool
     timeout: float = math.inf
     connections: int = 1  # The most that one request may use.
+    is_one_local_server: bool = False
     buffers: BufferPool = dataclasses.field(default_factory=BufferPool)
     was_reached: bool = False
     pid: int | None = None  # Of the process that first connected.
@@ -92,8 +93,9 @@ class Connection:
         self.closed = False
         self.direct = DirectLinks(settings.runtime)
         self._address = pinned_to or settings.address
+        self.is_local = _address.is_local(self._address)
         # Over a network, a stream's sending while it receives is worth more.
-        self.passes_large_messages = _address.is_local(self._address)
+        self.passes_large_messages = self.is_local
         self.prefers_direct = False
         self._pinned = pinned_to is not None
         self._tls = tls = settings.source.tls
@@ -207,6 +209,11 @@ class Connection:
                 raise no_backward()
         limits = limits_of(info)
         return limits if self.passes_large_messages else Limits(limits[0], limits[0])
+
+    def takes_lanes(self) -> bool:
+        """Whether the server is known to have lanes, and one device. limits() finds that out."""
+        info = self._info
+        return info is not None and FEATURE_STREAM_LANES in info.features and len(info.devices) == 1
 
     async def reconnect_to_owner(self, misrouted: Link, deadline: Deadline) -> bool:
         """Replaces a link that leads to another replica than the owner. Returns whether it could.

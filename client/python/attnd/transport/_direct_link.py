@@ -11,14 +11,14 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
 from attnd._deadline import Deadline
 from attnd._errors import Error, malformed_reply
 from attnd.transport._call_error import BrokenStreamError, CallError, timed_out
-from attnd.transport._http2 import Http2Client
+from attnd.transport._http2 import Http2Client, Sink
 from attnd.transport._link import KEEPALIVE_SECONDS, SERVICE, Link
 from attnd.transport._route import Endpoint
 from attnd.transport._runtime import Job
@@ -28,7 +28,7 @@ from attnd.wire._framing import Message
 
 _Code = grpc.StatusCode
 _READ_BYTES = 120 << 10  # For a larger buffer, glibc may ask the kernel each time.
-_MOST_READ_BYTES = 2 << 20
+_MOST_READ_BYTES = 4 << 20  # At a time, so that sending and the deadline get their turns.
 _MOST_WRITTEN_PIECES = 256  # The kernel takes up to 1024.
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -84,18 +84,34 @@ class DirectLink:
     def start_call(self, method: str, deadline: Deadline) -> None:
         self._http.start_call(SERVICE + method, deadline.seconds_left())
 
+    def offer_messages(self, sink: Sink) -> None:
+        """Lets `sink` take the call's large messages, which receive() then doesn't return."""
+        self._http.sink = sink
+
     def send(self, message: Message, is_last: bool = False) -> None:
         """Queues a message, once the last has been answered. receive() sends it."""
         self._http.send(message, is_last)
         self._heard_at = time.monotonic()  # The server has owed no answer so far.
 
+    def announce(self) -> None:
+        """Sends an empty batch now, unless the last is unanswered. Its reply is passed over."""
+        if not self._http.awaits_empty:
+            self._http.awaits_empty = True
+            self._http.send(([], 0))
+            with contextlib.suppress(OSError):  # The next batch meets the same failure.
+                self._write()
+
     async def receive(
-        self, deadline: Deadline, outgoing: Iterator[tuple[Message, bool]] | None = None
+        self,
+        deadline: Deadline,
+        outgoing: Iterator[tuple[Message, bool]] | None = None,
+        when_sent: Callable[[], object] | None = None,
     ) -> list[memoryview] | None:
         """Returns the pieces of the server's next message, or None if the call has ended with OK.
 
         Meanwhile it sends the messages of `outgoing`, each with whether it is the last. It takes
-        one only when the one before has gone. Raises CallError.
+        one only when the one before has gone. It calls `when_sent` before it first waits with
+        nothing left to send. Raises CallError.
         """
         self._waiter.check_caller()
         http = self._http
@@ -109,6 +125,9 @@ class DirectLink:
                 if outgoing and not (to_write or http.unsent) and (item := next(outgoing, None)):
                     http.send(*item)
                     to_write = not self._write() or not http.unsent
+                if when_sent and not (to_write or http.unsent):
+                    when_sent()
+                    when_sent = None
                 await self._wait(deadline, to_write)
                 self._read()
             if http.outbox:  # Such as the answer to a ping.
@@ -191,7 +210,9 @@ class DirectLink:
         if now >= until:
             until = self._keep_alive(now)
             to_write |= not self._write()
-        return self._waiter.wait(until if until < deadline.at else deadline.at, to_write)
+        until = until if until < deadline.at else deadline.at
+        # A call with a sink has lanes, whose threads need the GIL that a spinner would keep taking.
+        return self._waiter.wait(until, to_write, spins=self._http.sink is None)
 
     def _keep_alive(self, now: float) -> float:
         """Pings a server that is silent, and gives up on one that stays so.
@@ -227,19 +248,24 @@ class DirectLink:
 
     def _read(self) -> None:
         """Takes what has arrived, until a message is whole or the call has ended."""
-        http, had_ended = self._http, self._http.ended
-        while not http.messages and http.ended == had_ended:
-            missing = http.missing_bytes
+        http, had_ended, left = self._http, self._http.ended, _MOST_READ_BYTES
+        while not http.messages and http.ended == had_ended and left > 0:
             try:
-                data = self._socket.recv(
-                    _READ_BYTES if missing < _READ_BYTES else min(missing, _MOST_READ_BYTES)
-                )
+                if room := http.missing_bytes and http.room():
+                    http.filled(size := self._socket.recv_into(room))
+                else:
+                    http.receive(data := self._socket.recv(_READ_BYTES))
+                    size = len(data)
             except _NOT_NOW:
                 return
-            if not data:
+            if not size:
                 raise _lost("the server closed it")
-            self._heard_at = time.monotonic()
-            http.receive(data)
+            self._heard_at, left = time.monotonic(), left - size
+            # TLS may hold more than it gives. A plain socket has given all, and the caller may have
+            # more to send.
+            is_drained = size < (len(room) if room else _READ_BYTES)
+            if is_drained and (room or http.sink) and self.link.route.server_name is None:
+                return
 
 
 def _lost(cause: object) -> BrokenStreamError:

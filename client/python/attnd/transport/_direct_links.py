@@ -86,8 +86,14 @@ class DirectLinks:
         self._paused: tuple[Link | None, float] = None, 0.0  # No search on this link until then.
         _every.add(self)
 
-    async def exchange(self, link: Link, batch: Message, deadline: Deadline) -> bytes:
-        """Sends a serialized batch, and returns its reply."""
+    async def exchange(
+        self,
+        link: Link,
+        batch: Message,
+        deadline: Deadline,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> bytes:
+        """Sends a serialized batch, and returns its reply. It may call `meanwhile` in between."""
         if deadline is not NEVER and not deadline.allows(0):
             raise timed_out()
         direct = None
@@ -101,7 +107,7 @@ class DirectLinks:
             if deadline is not NEVER:
                 batch = _framing.with_timeout(batch, deadline.seconds_left())
             direct.send(batch)
-            if (payloads := await direct.receive(deadline)) is None:
+            if (payloads := await direct.receive(deadline, None, meanwhile)) is None:
                 raise CallError(grpc.StatusCode.UNAVAILABLE, "the server ended the stream")
         except BaseException:  # A late reply must not go to the next borrower.
             self.discard(direct)
@@ -109,6 +115,21 @@ class DirectLinks:
         with self._lock:
             self._for_batches.append(direct)
         return b"".join(payloads)
+
+    def announce(self) -> None:
+        """Tells the server that a batch is about to come, if a link for it is idle."""
+        with self._lock:
+            if not self._for_batches:
+                return
+            direct = self._for_batches.pop()
+        try:
+            if direct.awaits_request():
+                direct.announce()
+        except BaseException:
+            self.discard(direct)
+            raise
+        with self._lock:
+            self._for_batches.append(direct)
 
     async def call(
         self,

@@ -1,20 +1,22 @@
 """Speaks gRPC over HTTP/2, one call at a time. Nothing here touches the network.
 
 The h2 library runs the connection: its settings, headers, pings and resets. The messages go around
-h2, and so does their flow control. h2 copies each byte five times, and its work on the frames of
-one step takes longer than all else that the client does. GOAWAY goes around h2 too, because h2 ends
-the calls that the server has promised to finish.
+h2, and so does their flow control, with the pings by which gRPC measures a connection. h2 copies
+each byte five times, and its work on the frames of one step takes longer than all else that the
+client does. GOAWAY goes around h2 too, because h2 ends the calls that the server has promised to
+finish.
 """
 
 import base64
 import collections
 import contextlib
 import contextvars
+import functools
 import logging
 import math
 import struct
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 import h2.config
@@ -23,16 +25,19 @@ import h2.errors
 import h2.events
 import h2.exceptions
 import h2.settings
+import numpy as np
 from hyperframe.exceptions import HyperframeError
-from hyperframe.frame import DataFrame, Frame, GoAwayFrame, WindowUpdateFrame
+from hyperframe.frame import DataFrame, Frame, GoAwayFrame, PingFrame, WindowUpdateFrame
 
 from attnd._errors import malformed_reply, status_code
 from attnd.transport._call_error import BrokenStreamError, CallError
 from attnd.transport._runtime import Metadata
-from attnd.wire._framing import SMALL_BYTES, Message
+from attnd.wire._framing import SMALL_BYTES, Landing, Message
 
 _Code = grpc.StatusCode
 _Setting = h2.settings.SettingCodes
+# Is given the start of a message, and the number of its other bytes. It may take the message.
+Sink = Callable[[memoryview, int], Landing | None]
 
 _DATA, _GOAWAY, _WINDOW_UPDATE = DataFrame.type, GoAwayFrame.type, WindowUpdateFrame.type
 # A frame's head holds its length and type in one word, then its flags and its stream.
@@ -49,7 +54,9 @@ _FIRST_WINDOW_BYTES = 65_535  # Every connection starts with these two.
 _FIRST_FRAME_BYTES = 16_384
 _WINDOW_BYTES = 1 << 30  # A reply is read as it comes, so the server need never wait.
 _FRAME_BYTES = 1 << 20
-_END_STREAM = 1
+_END_STREAM = _ACK = 1
+_PING_WORD = 8 << 8 | PingFrame.type
+_PING_ANSWER = _FRAME_HEAD.pack(_PING_WORD, _ACK, 0)
 _MOST_PIECES = 16  # A message of more is joined sooner than each piece is looked at.
 
 # The client's headers are right as they are, and it reads only a few of the server's.
@@ -84,6 +91,8 @@ class Http2Client:
         outbox: What waits to be sent, in order.
         messages: Those that have arrived whole, each in pieces. The owner takes them out.
         missing_bytes: Of the message that is arriving.
+        awaits_empty: Whether the next message is an empty one that nobody wants.
+        sink: Is offered each large message of this call. One that it takes is not in `messages`.
         unsent: The part of a message that the server's windows hold back.
         ended: Whether the call has ended.
         has_status: Whether it has ended with a status from the server.
@@ -107,6 +116,8 @@ class Http2Client:
         self.outbox.append(WindowUpdateFrame(0, _WINDOW_BYTES).serialize())
         self.messages = collections.deque[list[memoryview]]()
         self.missing_bytes = 0
+        self.awaits_empty = False
+        self.sink: Sink | None = None
         self.unsent = collections.deque[memoryview]()
         self.ended = self.has_status = False
         self.failure: CallError | None = None
@@ -122,6 +133,8 @@ class Http2Client:
         self._frame_rest = 0  # The bytes that are still to come of a frame of the call's data.
         self._part_of_head = b""  # Of the next message.
         self._pieces: list[memoryview] = []  # Of the message that is arriving.
+        self._room: memoryview | None = None  # For its missing bytes, if they are many.
+        self._when_whole: Callable[[], None] | None = None  # Is set together with the room.
 
     def start_call(self, path: str, seconds: float | None) -> None:
         """Starts a call with a time limit, once the last has ended."""
@@ -139,7 +152,7 @@ class Http2Client:
         except h2.exceptions.H2Error as error:
             raise _broken(f"HTTP/2 refused the call: {error}") from None
         self._call_window = self._h2.remote_settings.initial_window_size
-        self.ended, self.has_status, self.failure = False, False, None
+        self.ended, self.has_status, self.failure, self.sink = False, False, None, None
         self.outbox.append(self._h2.data_to_send())
 
     def send(self, message: Message, is_last: bool = False) -> None:
@@ -168,6 +181,18 @@ class Http2Client:
         self._h2.ping(bytes(8))
         self.outbox.append(self._h2.data_to_send())
 
+    def room(self) -> memoryview | None:
+        """Returns where the server's next bytes belong, if they are many. See filled()."""
+        if self._room is None or self._frame_rest < SMALL_BYTES:
+            return None
+        return self._room[: self._frame_rest]
+
+    def filled(self, size: int) -> None:
+        """Works as receive() does, for bytes that have been written to the start of room()."""
+        self._frame_rest -= size
+        self._unacknowledged += size
+        self._count(size)
+
     def receive(self, data: bytes) -> None:
         """Takes the server's next bytes."""
         if self._part_of_frame:
@@ -193,6 +218,8 @@ class Http2Client:
                     self._connection_window += _WORD.unpack_from(data, body)[0] & _31_BITS
                 elif stream == self._stream:
                     self._call_window += _WORD.unpack_from(data, body)[0] & _31_BITS
+            elif word == _PING_WORD and not flags and not stream:
+                self.outbox.append(_PING_ANSWER + data[body:stop])
             else:
                 self._receive_other(kind, view[start:stop])
             start = stop
@@ -218,12 +245,39 @@ class Http2Client:
                 is_compressed, self.missing_bytes = _MESSAGE_HEAD.unpack(head)
                 if is_compressed:
                     raise malformed_reply("a message is compressed, which the client did not allow")
+                if self.awaits_empty and not self.missing_bytes:
+                    self.awaits_empty = False
+                    continue
             piece, data = data[: self.missing_bytes], data[self.missing_bytes :]
-            self._pieces.append(piece)
-            self.missing_bytes -= len(piece)
-            if not self.missing_bytes:
-                self.messages.append(self._pieces)
-                self._pieces = []
+            if self._room is not None:
+                self._room[: len(piece)] = piece
+            elif self.missing_bytes - len(piece) < SMALL_BYTES:
+                self._pieces.append(piece)
+            elif piece:
+                self._find_room(piece)
+                continue
+            self._count(len(piece))
+
+    def _find_room(self, start: memoryview) -> None:
+        """Has a large message arrive in one piece of memory, so that nothing need join it."""
+        if not (landing := self.sink and self.sink(start, self.missing_bytes - len(start))):
+            whole = np.empty(self.missing_bytes, np.uint8).data
+            whole[: len(start)] = start
+            landing = Landing(whole[len(start) :], functools.partial(self.messages.append, [whole]))
+        self._room, self._when_whole = landing
+        self.missing_bytes -= len(start)
+
+    def _count(self, size: int) -> None:
+        """Notes that more of the message has arrived."""
+        self.missing_bytes -= size
+        if self.missing_bytes:
+            self._room = self._room and self._room[size:]
+        elif when_whole := self._when_whole:
+            self._room = self._when_whole = None
+            when_whole()
+        else:
+            self.messages.append(self._pieces)
+            self._pieces = []
 
     def _send_more(self) -> None:
         unsent, outbox = self.unsent, self.outbox
@@ -295,7 +349,9 @@ class Http2Client:
 
     def _end(self, failure: CallError | None) -> None:
         if not self.ended:  # A server may reset a stream after it has sent the status.
-            self.ended, self.failure = True, failure
+            if self.missing_bytes and not failure:
+                raise malformed_reply("a call has ended inside a message")
+            self.ended, self.failure, self.sink = True, failure, None
 
 
 @contextlib.contextmanager

@@ -1,13 +1,13 @@
 """Makes one AttendStream call on the client's own connections, with lanes if it is large.
 
 Each connection has a thread or a task. They take the request's chunks from one queue, send them
-from where they lie, and write each chunk of the output to its place.
+from where they lie, and receive each chunk of the output in its place.
 """
 
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import grpc
 
@@ -22,12 +22,15 @@ from attnd.v1.attention_pb2 import AttendStreamRequest
 from attnd.v1.cache_pb2 import CacheAccess
 from attnd.wire import _buffer_pool, _framing
 from attnd.wire._framing import Message
-from attnd.wire._reply import Reply, StreamReader
+from attnd.wire._reply import LaneReader, Reply
 from attnd.wire._request import WireRequest
-from attnd.wire._tensors import HostTensor
 
 # This counts inputs and outputs together. Fewer bytes would not earn a thread and a call.
 _LEAST_LANE_BYTES = 8 << 20
+# Each chunk costs its thread some turns with the GIL. With more threads than this, or with smaller
+# chunks, they spend more time waking each other than they gain.
+_MOST_CONNECTIONS = 4
+_CHUNK_SCALE = 2
 
 
 class LanedStream:
@@ -38,14 +41,14 @@ class LanedStream:
         pool: DirectLinks,
         request: WireRequest,
         access: CacheAccess | None,
-        into: Mapping[str, HostTensor],
+        reader: LaneReader,
         deadline: Deadline,
     ) -> None:
         self._pool = pool
         self._request = request
         self._access = access
         self._deadline = deadline
-        self._reader = StreamReader(request, into, any_order=True)
+        self._reader = reader
         self._connections: list[DirectLink] = []  # The stream's own comes first.
         self._lane_failure: CallError | None = None  # Of a lane that the server had taken.
         self._lock = threading.Lock()  # Guards the next two.
@@ -56,7 +59,8 @@ class LanedStream:
         self, runtime: Runtime, link: Link, most: int, message_bytes: int
     ) -> Reply | None:
         """Uses at most `most` connections. Returns None, and sends nothing, if it can have none."""
-        wanted = max(1, min(most, self._request.tensor_bytes // _LEAST_LANE_BYTES))
+        earned = self._request.tensor_bytes // _LEAST_LANE_BYTES
+        wanted = max(1, min(most, _MOST_CONNECTIONS, earned))
         try:
             while len(self._connections) < wanted:
                 if (connection := await self._pool.borrow_spare(link, self._deadline)) is None:
@@ -79,7 +83,7 @@ class LanedStream:
 
     async def _transfer(self, runtime: Runtime, message_bytes: int) -> None:
         _buffer_pool.keep_heap()
-        chunks = collections.deque(self._request.chunks(message_bytes))
+        chunks = collections.deque(self._request.chunks(message_bytes, _CHUNK_SCALE))
         own, *lanes = self._connections
         header = self._request.header(self._access)
         first = AttendStreamRequest(header=header, with_lanes=bool(lanes))
@@ -137,6 +141,7 @@ class LanedStream:
         self, connection: DirectLink, chunks: collections.deque[_framing.InputChunk]
     ) -> None:
         outgoing = self._messages(chunks)
+        connection.offer_messages(self._reader.landing)
         while (payloads := await connection.receive(self._deadline, outgoing)) is not None:
             self._reader.read(_framing.joined(payloads))
 
@@ -149,7 +154,8 @@ class LanedStream:
         """
         with contextlib.suppress(IndexError):
             while True:
-                yield _framing.chunk_message(chunks.popleft()), False
+                self._request.wait_for(chunk := chunks.popleft())
+                yield _framing.chunk_message(chunk), False
         yield _framing.chunk_message(self._request.empty_chunk()), True
 
     def _interrupt(self) -> None:

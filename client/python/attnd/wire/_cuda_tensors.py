@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -17,26 +18,36 @@ if TYPE_CHECKING:
     import torch
 
 _AS_IT_IS = contextlib.nullcontext()
+_MOST_STREAMS = 256
 
 
 def stream_of(value: Array) -> torch.cuda.Stream | None:
     """Returns this thread's current stream on `value`'s GPU, or None if it lies on no GPU."""
     if isinstance(value, np.ndarray) or not value.is_cuda:
         return None
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_current_stream_capturing():
+    if sys.modules["torch"].cuda.is_current_stream_capturing():
         message = "cuda_ipc: a call cannot be captured in a CUDA graph"
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
-    stream: torch.cuda.Stream = cuda.current_stream(value.get_device())
-    return stream
+    return current_stream(value.get_device())
 
 
 def on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
     """Makes `stream` current, for a call that goes on in another thread or after an await."""
-    if stream is None:
+    if stream is None or current_stream(stream.device_index) is stream:
         return _AS_IT_IS
-    cuda = sys.modules["torch"].cuda
-    return _AS_IT_IS if cuda.current_stream(stream.device_index) == stream else cuda.stream(stream)
+    context: contextlib.AbstractContextManager[Any] = sys.modules["torch"].cuda.stream(stream)
+    return context
+
+
+def current_stream(device: int) -> torch.cuda.Stream:
+    """Works as PyTorch's does, but saves most of its time by returning the same object again."""
+    return _stream(device, sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+
+
+@functools.lru_cache(_MOST_STREAMS)
+def _stream(device: int, handle: int) -> torch.cuda.Stream:
+    stream: torch.cuda.Stream = sys.modules["torch"].cuda.current_stream(device)
+    return stream
 
 
 def empty(spec: Spec, device: torch.device) -> torch.Tensor:
@@ -44,6 +55,11 @@ def empty(spec: Spec, device: torch.device) -> torch.Tensor:
     dtype = getattr(module, _tensors.NAMES[spec.dtype])
     tensor: torch.Tensor = module.empty(spec.shape, dtype=dtype, device=device)
     return tensor
+
+
+def is_in_place(value: Array) -> bool:
+    """Whether `value` is likely to need no copy from dense()."""
+    return not isinstance(value, np.ndarray) and value.is_contiguous()
 
 
 def dense(value: Array, spec: Spec, device: torch.device) -> torch.Tensor:

@@ -6,7 +6,7 @@ once, without the GIL, and the bytes on the wire are the same.
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,11 @@ _ACCESS_FIELDS = {
 _VARINT = 0
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+_CHUNK_TAG = AttendStreamResponse.CHUNK_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
+_ROLE_TAG = TensorChunk.ROLE_FIELD_NUMBER << 3 | _VARINT
+_OFFSET_TAG = TensorChunk.OFFSET_FIELD_NUMBER << 3 | _VARINT
+_DATA_TAG = TensorChunk.DATA_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
+_MOST_HEAD_BYTES = 44  # Those four, each with a number.
 SMALL_BYTES = 64 << 10  # Fewer are copied sooner than the GIL changes hands.
 
 # gRPC takes only `bytes`. Python's C API makes one without filling it, for its maker to fill.
@@ -54,6 +59,13 @@ class Chunk(NamedTuple):
     role: int
     offset: int
     data: memoryview
+
+
+class Landing(NamedTuple):
+    """The memory into which the rest of a message is received, and what to call afterwards."""
+
+    room: memoryview
+    when_whole: Callable[[], None]
 
 
 class InputChunk(NamedTuple):
@@ -81,10 +93,8 @@ def _chunk_head(role: int, offset: int, size: int) -> bytes:
 
 
 def joined(pieces: list[memoryview]) -> memoryview:
-    """Returns a message that has arrived in pieces. NumPy lets go of the GIL while it copies."""
-    if len(pieces) == 1:
-        return pieces[0]
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
+    """Returns a message that has arrived in pieces. A large one has only one, and is not copied."""
+    return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
 
 def encode_request(rest: AttendRequest, inputs: dict[str, _tensors.HostTensor]) -> bytes:
@@ -149,6 +159,28 @@ def decode_chunk(message: bytes | memoryview) -> Chunk | None:
     if not (isinstance(role, int) and isinstance(offset, int) and isinstance(data, memoryview)):
         raise malformed_reply("a chunk's field has the wrong type")
     return Chunk(role, offset, data)
+
+
+def decode_chunk_start(start: memoryview, missing: int) -> Chunk | None:
+    """Works as decode_chunk() does, on a message that still lacks its last `missing` bytes.
+
+    Returns None unless those are all the chunk's data.
+    """
+    if len(start) < _MOST_HEAD_BYTES or start[0] != _CHUNK_TAG:
+        return None
+    size, at = _varint_at(start, 1)
+    if at + size != len(start) + missing:
+        return None
+    numbers = {_ROLE_TAG: 0, _OFFSET_TAG: 0}
+    for tag in numbers:
+        if start[at] == tag:
+            numbers[tag], at = _varint_at(start, at + 1)
+    if start[at] != _DATA_TAG:
+        return None
+    size, at = _varint_at(start, at + 1)
+    if at + size != len(start) + missing:
+        return None
+    return Chunk(numbers[_ROLE_TAG], numbers[_OFFSET_TAG], start[at:])
 
 
 def split_response(message: bytes | memoryview) -> tuple[bytes, dict[str, memoryview]]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import abc
+import functools
+import heapq
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from attnd._errors import malformed_reply, no_backward
+from attnd._errors import Error, malformed_reply, no_backward
 from attnd._result import Gradients, Result
 from attnd.v1 import attention_pb2, cache_pb2, stats_pb2, tensor_pb2
 from attnd.wire import _framing, _roles, _staging, _tensors
@@ -19,6 +22,7 @@ from attnd.wire._step_layout import StepLayout
 from attnd.wire._tensors import Array, HostTensor, Spec
 
 MessageT = TypeVar("MessageT", bound=Message)
+Progress = Callable[[str, int], None]  # Is told of an output how many of its first bytes are there.
 
 
 class Reply(NamedTuple):
@@ -89,9 +93,10 @@ def read_message(
     return reply_of({name: output.tensor for name, output in outputs.items()}, response)
 
 
-def read_step(layout: StepLayout, like: Array, response: attention_pb2.AttendResponse) -> Reply:
+def read_step(
+    layout: StepLayout, staged: _staging.Outputs | None, response: attention_pb2.AttendResponse
+) -> Reply:
     """Reads the answer to a step whose tensors have travelled in its message."""
-    staged = None if layout.is_numpy else _staging.outputs_for(like, layout.outputs)
     tensors: dict[str, Any] = {}
     for name, dtype, shape, size, numpy_dtype in layout.expected:
         tensor = getattr(response, name)
@@ -149,13 +154,16 @@ class _Output(abc.ABC):
     def write(self, offset: int, data: memoryview) -> None:
         end = offset + len(data)
         if offset != self._filled or end > self._size:
-            raise malformed_reply(f"bytes {offset} to {end} of {self._name} are out of place")
+            raise self._out_of_place(offset, end)
         self._store(data)
         self._filled = end
 
     def check_complete(self) -> None:
         if self._filled != self._size:
             raise malformed_reply(f"{self._name} has {self._filled} of {self._size} bytes")
+
+    def _out_of_place(self, offset: int, end: int) -> Error:
+        return malformed_reply(f"bytes {offset} to {end} of {self._name} are out of place")
 
     @abc.abstractmethod
     def _store(self, data: memoryview) -> None: ...
@@ -177,22 +185,40 @@ class _Whole(_Output):
 class _Scattered(_Whole):
     """A whole output whose chunks come in any order, from any thread."""
 
-    def __init__(self, name: str, spec: Spec, into: HostTensor | None) -> None:
+    def __init__(self, name: str, spec: Spec, into: HostTensor, progress: Progress | None) -> None:
         super().__init__(name, spec, into)
-        self._spans: list[tuple[int, int]] = []
+        self._progress = progress
+        self._lock = threading.Lock()  # Guards the next, and how much is filled.
+        self._early: list[tuple[int, int]] = []  # A heap of the chunks that lie behind a gap.
 
     def write(self, offset: int, data: memoryview) -> None:
         if (end := offset + len(data)) > self._size:
-            raise malformed_reply(f"bytes {offset} to {end} of {self._name} are out of place")
-        _tensors.scatter(data, self._rows, offset)
-        self._spans.append((offset, end))
+            raise self._out_of_place(offset, end)
+        if data:
+            _tensors.scatter(data, self._rows, offset)
+            self._note(offset, end)
+
+    def landing(self, offset: int, start: memoryview, missing: int) -> _framing.Landing | None:
+        """Writes the start of a chunk, if its place is dense, and has its rest arrive there."""
+        end = offset + len(start) + missing
+        if end > self._size or not self._rows.flags.c_contiguous:
+            return None
+        memory = self._rows.data.cast("B")[offset:end]
+        memory[: len(start)] = start
+        return _framing.Landing(memory[len(start) :], functools.partial(self._note, offset, end))
 
     def check_complete(self) -> None:
-        for offset, end in sorted(self._spans):
-            if offset != self._filled:
-                raise malformed_reply(f"bytes {offset} to {end} of {self._name} are out of place")
-            self._filled = end
+        if self._early:
+            raise self._out_of_place(*self._early[0])
         super().check_complete()
+
+    def _note(self, offset: int, end: int) -> None:
+        with self._lock:
+            heapq.heappush(self._early, (offset, end))
+            while self._early and self._early[0][0] == self._filled:
+                _, self._filled = heapq.heappop(self._early)
+            if self._progress:
+                self._progress(self._name, self._filled)
 
 
 class _Rows(_Output):
@@ -217,11 +243,9 @@ class _Rows(_Output):
         self._held += data
 
 
-def _wholes(
-    request: WireRequest, into: Mapping[str, HostTensor] | None, kind: type[_Whole] = _Whole
-) -> dict[str, _Whole]:
+def _wholes(request: WireRequest, into: Mapping[str, HostTensor] | None) -> dict[str, _Whole]:
     specs = request.outputs.items()
-    return {name: kind(name, spec, into[name] if into else None) for name, spec in specs}
+    return {name: _Whole(name, spec, into[name] if into else None) for name, spec in specs}
 
 
 class _Reader:
@@ -261,18 +285,37 @@ class _Reader:
 class StreamReader(_Reader):
     """Reads a stream into whole tensors."""
 
-    def __init__(
-        self,
-        request: WireRequest,
-        into: Mapping[str, HostTensor] | None = None,
-        *,
-        any_order: bool = False,
-    ) -> None:
-        self._outputs = _wholes(request, into, _Scattered if any_order else _Whole)
+    def __init__(self, request: WireRequest, into: Mapping[str, HostTensor] | None = None) -> None:
+        self._outputs = _wholes(request, into)
         super().__init__(request, self._outputs)
 
     def finish(self) -> Reply:
         return Reply({name: each.tensor for name, each in self._outputs.items()}, *self._end())
+
+
+class LaneReader(_Reader):
+    """Reads a stream and its lanes into whole tensors. Each may have a thread of its own."""
+
+    def __init__(
+        self, request: WireRequest, into: Mapping[str, HostTensor], progress: Progress | None = None
+    ) -> None:
+        self._into = into
+        specs = request.outputs.items()
+        super().__init__(request, {x: _Scattered(x, spec, into[x], progress) for x, spec in specs})
+
+    def landing(self, start: memoryview, missing: int) -> _framing.Landing | None:
+        """Takes a message in place of read(), if its missing bytes can arrive in an output."""
+        chunk = _framing.decode_chunk_start(start, missing)
+        if (
+            chunk
+            and self._accepted
+            and isinstance(own := self._by_role.get(chunk.role), _Scattered)
+        ):
+            return own.landing(chunk.offset, chunk.data, missing)
+        return None
+
+    def finish(self) -> Reply:
+        return Reply(self._into, *self._end())
 
 
 class BlockReader(_Reader):

@@ -91,6 +91,7 @@ class WireRequest:
         stream: For a request that goes by CUDA IPC, the caller's.
         tokens: Of k, which a step appends.
         layout: For a step, what is the same in the messages of every step of its form.
+        region_messages: Those that requests of its form have had lately, by their tensors' places.
     """
 
     def __init__(
@@ -130,13 +131,15 @@ class WireRequest:
         self._goes_by_rows = is_step and out_shape[0] > 1 and self.request_bytes > MESSAGE_BYTES
         self.tokens = self.specs["k"].shape[-3] if "k" in self.specs else 0
         self._is_numpy = sys.byteorder == "little" and all(map(_is_native_array, values.values()))
+        self.region_messages: dict[object, bytes] = {}
         self._take(values)
 
     def without_values(self) -> WireRequest:
         """Returns a copy that refers to no tensor. Only its with_values() may be used."""
-        _ = self.layout
+        if self._is_step:
+            _ = self.layout
         form = copy.copy(self)
-        del form.values, form.like, form.stream, form._inputs
+        del form.values, form.like, form.stream, form._inputs, form._copying
         return form
 
     def with_values(self, values: dict[str, Array]) -> WireRequest:
@@ -154,10 +157,11 @@ class WireRequest:
         self.like: Array = next(iter(values.values()))  # The results are of its kind.
         self.stream: torch.cuda.Stream | None = None
         self._inputs: dict[str, HostTensor] | None = None
+        self._copying: _staging.InputCopy | None = None  # If some of them are still on their way.
         if not self._is_numpy:
             self.stream = _cuda_tensors.stream_of(self.like) if self._in_place else None
             if self.stream is None and not self._goes_by_rows:
-                self._inputs = self._on_host()
+                self._start_copying()
 
     @functools.cached_property
     def layout(self) -> StepLayout:
@@ -169,16 +173,22 @@ class WireRequest:
     @property
     def inputs(self) -> dict[str, HostTensor]:
         """The inputs in host memory. Those on a GPU are copied at the first use of this."""
-        if self._inputs is None:
-            with _cuda_tensors.on(self.stream):
-                self._inputs = self._on_host()
-        return self._inputs
+        inputs = self._arriving_inputs()
+        if self._copying:
+            self._copying.wait()
+        return inputs
 
     def renew(self) -> None:
         """Takes the current CUDA stream again, since a step may run long after it was made."""
         if self.stream is not None:
             self.stream = _cuda_tensors.stream_of(self.like)
-            self._inputs = None
+            self._inputs = self._copying = None
+
+    def is_done_with_gpu(self) -> bool:
+        """Whether its tensors lie on a GPU, on which sending it will start no further kernel."""
+        if self.stream is None:
+            return self._copying is not None
+        return all(map(_cuda_tensors.is_in_place, self.values.values()))
 
     def is_served_by(self, info: attention_pb2.GetServerInfoResponse) -> bool:
         """Whether the server can compute this. If a proxy has withheld `info`, it is taken to."""
@@ -213,6 +223,8 @@ class WireRequest:
         """Returns the bytes of each input, as objects that bytes.join() takes."""
         if self._is_numpy and self.tensor_bytes < _framing.SMALL_BYTES:
             return list(map(np.ndarray.tobytes, self.values.values()))
+        if self._copying and self._inputs is None:
+            return self._copying.data()
         return [_tensors.dense(tensor.bits) for tensor in self.inputs.values()]
 
     def stream_messages(
@@ -226,14 +238,23 @@ class WireRequest:
         yield attention_pb2.AttendStreamRequest(header=self.header(access)).SerializeToString()
         _buffer_pool.keep_heap()
         for chunk in self.chunks(message_bytes):
+            self.wait_for(chunk)
             yield _framing.encode_chunk(*chunk)
 
-    def chunks(self, message_bytes: int) -> Iterator[_framing.InputChunk]:
-        """Yields views of the inputs, in the order of stream_messages()."""
-        chunk_bytes = min(_CHUNK_BYTES, message_bytes - _OVERHEAD_BYTES)
-        inputs = (self._pieces(name, chunk_bytes) for name in _roles.ROLES if name in self.inputs)
+    def chunks(self, message_bytes: int, scale: int = 1) -> Iterator[_framing.InputChunk]:
+        """Yields views of the inputs, in the order of stream_messages(). See wait_for().
+
+        They are up to `scale` times as large as those of stream_messages().
+        """
+        chunk_bytes = min(scale * _CHUNK_BYTES, message_bytes - _OVERHEAD_BYTES)
+        inputs = (self._pieces(name, chunk_bytes) for name in _roles.ROLES if name in self.specs)
         for piece in heapq.merge(*inputs, key=lambda piece: piece.progress):
             yield _framing.InputChunk(piece.role, piece.offset, piece.bits)
+
+    def wait_for(self, chunk: _framing.InputChunk) -> None:
+        """Returns once the chunk may be read. It may still have been on its way from a GPU."""
+        if self._copying:
+            self._copying.wait_for(chunk.role, chunk.offset + chunk.bits.nbytes)
 
     def empty_chunk(self) -> _framing.InputChunk:
         name, spec = next(iter(self.specs.items()))
@@ -248,12 +269,25 @@ class WireRequest:
             tensor.shape.extend(spec.shape)
         return header
 
+    def _arriving_inputs(self) -> dict[str, HostTensor]:
+        if self._inputs is None and self._copying is None:
+            with _cuda_tensors.on(self.stream):
+                self._start_copying()
+        if self._inputs is None:
+            self._inputs = self._on_host()
+        return self._inputs
+
+    def _start_copying(self) -> None:
+        """Does all that needs the stream of the tensors to be the current one."""
+        self._copying = _staging.to_host(self.values, self.specs) if self._is_step else None
+        if self._copying is None or len(self._copying.names) < len(self.values):
+            self._inputs = self._on_host()
+
     def _on_host(self) -> dict[str, HostTensor]:
-        values, specs = self.values, self.specs
-        staged = _staging.to_host(values, specs) if self._is_step else {}
+        staged = self._copying.tensors() if self._copying else {}
         return {
-            name: staged.get(name) or _tensors.from_caller(value, specs[name].dtype)
-            for name, value in values.items()
+            name: staged.get(name) or _tensors.from_caller(value, self.specs[name].dtype)
+            for name, value in self.values.items()
         }
 
     def _without_tensors(self, access: Access) -> attention_pb2.AttendRequest:
@@ -284,7 +318,7 @@ class WireRequest:
         return dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
 
     def _pieces(self, name: str, chunk_bytes: int) -> Iterator[_Piece]:
-        bits, offset = self.inputs[name].bits, 0
+        bits, offset = self._arriving_inputs()[name].bits, 0
         for piece in _tensors.pieces(bits, chunk_bytes):
             progress = -1 if name in _roles.OF_SCORES else offset / bits.nbytes
             yield _Piece(progress, _roles.ROLES[name].number, offset, piece)
