@@ -29,6 +29,7 @@ SHAPES = {  # Those of Llama-3-8B and Llama-3.2-1B.
     "1b": dict(zip(_NAMES, (16, 2048, 8192, 64, 128256), strict=True)),
     "tiny": dict(zip(_NAMES, (2, 64, 64, 16, 256), strict=True)),
 }
+TOKENS_PER_TURN = 2  # A shared host can be a fifth slower for some tenths of a second.
 _BLOCK = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
@@ -63,7 +64,8 @@ class Model:
     ) -> dict[str, Figures]:
         """Times a prompt and later tokens, with the ways in turns. Each way gets the same ids.
 
-        Only a batch of one has its prompt timed. `cosine` compares the logits with the first way's.
+        Only a batch of one has its prompt timed, `turns` times. `cosine` compares the logits with
+        those of the first way.
         """
         prompts: dict[str, list[float]] = {way: [] for way in ways}
         for _ in range(1 + turns if batch == 1 else 1):  # The first warms up.
@@ -71,7 +73,7 @@ class Model:
                 self._start(way)
                 prompts[way].append(self._pass(self._ids(batch, prompt))[0])
         passes: dict[str, list[tuple[float, torch.Tensor]]] = {way: [] for way in ways}
-        for ids in self._ids(batch, tokens).tensor_split(min(turns, tokens), dim=1):
+        for ids in self._ids(batch, tokens).split(TOKENS_PER_TURN, dim=1):
             for way in ways:
                 self._use(way)
                 passes[way] += self._decode(ids)

@@ -43,7 +43,7 @@ PARTS = ("step", "batch", "large", "model", "shared")
 PAUSE_US = 700
 TURNS = 3
 LEAST_COSINE = 0.5  # Rounding costs random weights a few hundredths, and wrong keys nearly all.
-SIZES = dict(keys=8192, caches=64, prompt=4096, tokens=12, context=32768, processes=4, seconds=0.7)
+SIZES = dict(keys=8192, caches=64, prompt=4096, tokens=20, context=32768, processes=4, seconds=0.7)
 TINY_SIZES = dict(keys=256, caches=8, prompt=64, tokens=5, context=256, processes=2, seconds=0.1)
 
 Timer = Callable[[float], Figures]  # Runs for so many seconds.
@@ -229,7 +229,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--keys", type=int, help="in step, batch and large: 8192")
     add("--caches", type=int, help="in batch: 64")
     add("--prompt", type=int, help="its tokens, in model: 4096")
-    add("--tokens", type=int, help="that are timed in model: 12")
+    add("--tokens", type=int, help="that are timed in model: 20")
     add("--context", type=int, help="its tokens, in shared: 32768")
     add("--processes", type=int, help="in shared: 4")
     add("--seconds", type=float, help="for each turn: 0.7")
