@@ -172,6 +172,8 @@ def stack(steps: Sequence[PendingStep]) -> Sequence[PendingStep | Stack]:
 
 
 def failed_rows(progress: CacheBatchProgress, rows: int) -> dict[int, CallError]:
+    if len(progress.lengths) == rows and not progress.failures:
+        return {}
     failures = {failure.row: CallError.from_result(failure) for failure in progress.failures}
     if len(progress.lengths) != rows or not all(0 <= row < rows for row in failures):
         raise malformed_reply(f"a step on {rows} caches has no status for each of them")

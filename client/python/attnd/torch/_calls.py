@@ -115,7 +115,7 @@ def compact(mask: torch.Tensor) -> torch.Tensor:
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """Returns `tensor` as torch.autocast would hand it to PyTorch's own attention."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else tensor.device.type  # Asking the device is slow.
     if (
         tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and device != "meta"

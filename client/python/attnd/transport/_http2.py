@@ -57,7 +57,9 @@ _FRAME_BYTES = 1 << 20
 _END_STREAM = _ACK = 1
 _PING_WORD = 8 << 8 | PingFrame.type
 _PING_ANSWER = _FRAME_HEAD.pack(_PING_WORD, _ACK, 0)
-_MOST_PIECES = 16  # A message of more is joined sooner than each piece is looked at.
+# A message of fewer bytes, or of more pieces, is joined sooner than each piece is looked at.
+_MOST_JOINED_BYTES = 256 << 10
+_MOST_PIECES = 16
 
 # The client's headers are right as they are, and it reads only a few of the server's.
 _CONFIG = h2.config.H2Configuration(
@@ -163,7 +165,7 @@ class Http2Client:
         pieces, size = message
         total, flags = size + _MESSAGE_HEAD_BYTES, _END_STREAM * is_last
         fits = self._frame_bytes >= total <= self._call_window and total <= self._connection_window
-        if fits and total < SMALL_BYTES:
+        if fits and total < _MOST_JOINED_BYTES:
             self._call_window -= total
             self._connection_window -= total
             heads = _BOTH_HEADS.pack(total << 8, flags, self._stream, 0, size)

@@ -59,6 +59,7 @@ class InputCopy:
         stream: torch.cuda.Stream,
     ) -> None:
         self.names = list(tensors)
+        self._sizes = [tensor.nbytes for tensor in tensors.values()]
         self._specs = specs
         self._pinned = pinned
         self._stream = stream
@@ -76,9 +77,9 @@ class InputCopy:
     def data(self) -> list[memoryview]:
         """Waits, and returns the bytes of each tensor."""
         memory, start, pieces = self._pinned.numpy().data, 0, []
-        for name in self.names:
-            pieces.append(piece := memory[start : start + self._specs[name].nbytes])
-            start += len(piece)
+        for size in self._sizes:
+            pieces.append(memory[start : start + size])
+            start += size
         self.wait()
         return pieces
 
@@ -132,7 +133,7 @@ class _SlicedCopy(InputCopy):
 
 def outputs_for(like: Any, specs: Mapping[str, Spec]) -> Outputs | None:
     """Returns the place for the outputs of a step, if they go to a GPU."""
-    fits = _is_on_gpu(like) and 0 < sum([spec.nbytes for spec in specs.values()]) <= _MOST_BYTES
+    fits = _is_on_gpu(like) and 0 < _arrange(*specs.items())[2] <= _MOST_BYTES
     return Outputs(specs, like.device) if fits else None
 
 
