@@ -8,11 +8,13 @@
 #include "attnd/kernels/cuda_handles.h"
 #include "attnd/kernels/status_macros.h"
 #include "kernels/core/part_checks.h"
+#include "kernels/cuda/backward/bias.h"
 #include "kernels/cuda/backward/layout.h"
 #include "kernels/cuda/kernel_choice.h"
 #include "kernels/cuda/launcher.h"
 #include "kernels/cuda/plan/layout.h"
 #include "kernels/cuda/plan/schedule.h"
+#include "kernels/cuda/quantize.h"
 #include "kernels/cuda/repack.h"
 
 namespace attnd {
@@ -29,6 +31,18 @@ absl::Status CheckItems(int64_t items) {
   return absl::InvalidArgumentError(absl::StrCat(
       "q.shape: got ", items, " blocks of rows over all sequences and heads, expected at most ",
       kMaxLaunchItems, " on a GPU"));
+}
+
+// Adds the segment in slices of as many columns of v and out as the kernel holds. Each slice writes
+// the same lse.
+void AddInSlices(Segment segment, const Kernel& kernel, std::vector<Segment>& to) {
+  const int64_t slice_bytes = int64_t{kernel.value_dim} * SizeOf(segment.dtype);
+  for (; segment.value_dim > kernel.value_dim; segment.value_dim -= kernel.value_dim) {
+    to.emplace_back(segment).value_dim = kernel.value_dim;
+    segment.v.data = static_cast<const std::byte*>(segment.v.data) + slice_bytes;
+    segment.out.data = static_cast<std::byte*>(segment.out.data) + slice_bytes;
+  }
+  to.push_back(segment);
 }
 
 // A Queue holds the work of one call, in the order in which it runs. Nothing goes to the stream
@@ -64,8 +78,8 @@ class CudaAttentionImpl final : public CudaAttention {
       ATTND_RETURN_IF_ERROR(CheckPart(segment, kernel->tile_rows));
       if (segment.scratch == nullptr && RepackBytes(segment) > 0)
         return NoScratch(RepackBytes(segment));
-      queue.launches[{Stage::kForward, kernel}].push_back(
-          Repack(segment, kernel->tile_keys, queue.before, queue.after));
+      AddInSlices(Repack(segment, kernel->tile_keys, queue.before, queue.after), *kernel,
+                  queue.launches[{Stage::kForward, kernel}]);
     }
     return Start(std::move(queue));
   }
@@ -83,6 +97,7 @@ class CudaAttentionImpl final : public CudaAttention {
   absl::Status RunBackward(std::span<const BackwardSegment> segments) override {
     Queue<backward::Part> queue;
     std::vector<const BackwardSegment*> checked;
+    std::vector<std::pair<backward::Part, const Kernel*>> with_bias_gradient;
     for (const BackwardSegment& segment : segments) {
       if (segment.sequences.empty() || (segment.keys.empty() && segment.forward.kv_len > 0))
         continue;
@@ -98,16 +113,32 @@ class CudaAttentionImpl final : public CudaAttention {
                                ChooseKernel(kernels_, segment.forward, stage));
         if (CountItems(part, *kernel) > 0) queue.launches[{stage, kernel}].push_back(part);
       }
+      if (segment.bias_sums.all != nullptr) with_bias_gradient.emplace_back(part, main);
       checked.push_back(&segment);
     }
     ATTND_RETURN_IF_ERROR(CheckScratchIsNotShared(checked));
-    return Start(std::move(queue));
+    ATTND_RETURN_IF_ERROR(Start(std::move(queue)));
+    for (const auto& [part, main] : with_bias_gradient) {
+      const backward::Plan plan = LayOutSegment(part, *main, 0, launcher_->gpu());
+      ATTND_RETURN_IF_ERROR(CudaStatus(LaunchBiasGradient(part.segment, plan, options_.stream),
+                                       "summing the gradient of a bias"));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Quantize(std::span<const Quantization> quantizations) override {
+    ATTND_RETURN_IF_ERROR(UseDevice(options_.device));
+    return CudaStatus(LaunchQuantizations(quantizations, options_.stream), "quantizing");
   }
 
  private:
   absl::StatusOr<const Kernel*> Choose(const Segment& segment) const {
     ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, ChooseKernel(kernels_, segment));
     ATTND_RETURN_IF_ERROR(CheckItems(CountItems(segment, *kernel)));
+    if (kernel->fp8 && !HasAlignedPages(segment)) {
+      return absl::InvalidArgumentError(
+          "k and v: got pages of FP8 that are not aligned, expected rows on 16-byte boundaries");
+    }
     return kernel;
   }
 

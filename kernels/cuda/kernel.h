@@ -9,11 +9,13 @@
 
 namespace attnd::gpu {
 
-// A Variant says how much of Scoring a kernel computes. Two variants keep the common case fast and
+// A Variant says how much of Scoring a kernel computes. Few variants keep the common case fast and
 // the build short.
 enum class Variant : uint8_t {
   kPlain,    // It computes the scale, the band and the sinks.
-  kGeneral,  // It adds every option in tile/scores.cuh. In the sm_80 family, it also reads pages.
+  kMasked,   // It adds only a mask. Hopper's forward kernels have this variant.
+  kDropout,  // It adds only dropout. Hopper's fused backward kernel has this variant.
+  kGeneral,  // It adds every option, and dropout. In the sm_80 family, it also reads pages.
 };
 
 enum class Family : uint8_t {
@@ -28,6 +30,10 @@ enum class Stage : uint8_t { kForward, kPrepare, kBackward, kFinish };
 inline constexpr int kMaxPortableSharedBytes = 99 * 1024;
 inline constexpr int kMaxHopperSharedBytes = 227 * 1024;
 
+// The largest head dim of the Hopper kernels and of those for FP8.
+inline constexpr int kMaxTunedHeadDim = 256;
+inline constexpr int kConsumerSlots = 64;  // A Hopper kernel's warpgroup has this many slots.
+
 struct Kernel {
   const void* function;  // __global__ void(LaunchPlan), or void(backward::Launch)
   Stage stage = Stage::kForward;
@@ -40,20 +46,25 @@ struct Kernel {
   int tile_keys;
   int threads;
   int shared_bytes;
-  int resident_blocks = 1;           // This many blocks fit one multiprocessor.
+  int resident_blocks = 1;  // This many blocks fit one multiprocessor.
+  bool fp8 = false;         // The kernel reads K and V from pages of FP8, and nothing else.
   std::string name = DefaultName();  // An example is "sm90_bfloat16_d128".
 
   std::string DefaultName() const;
 
   // Returns whether this is a Hopper forward kernel with one consumer; see sm90/lone_consumer.cuh.
   bool small() const {
-    return family == Family::kSm90 && stage == Stage::kForward && tile_rows == 64;
+    return family == Family::kSm90 && stage == Stage::kForward && tile_rows == kConsumerSlots;
   }
+
+  // Returns whether the kernel serves the head dims that no other does. It takes the columns of v
+  // and out value_dim at a time, and computes the scores again for each such slice.
+  bool wide() const { return head_dim > kMaxTunedHeadDim; }
 
   // Returns whether the blocks stay on their multiprocessors, claim item after item, and load them
   // by TMA.
   bool persistent() const {
-    return family == Family::kSm90 && (stage == Stage::kForward || variant == Variant::kPlain);
+    return family == Family::kSm90 && (stage == Stage::kForward || variant != Variant::kGeneral);
   }
 };
 

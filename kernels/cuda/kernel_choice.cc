@@ -8,14 +8,19 @@
 namespace attnd::gpu {
 namespace {
 
-bool IsPlain(const Segment& segment, Family family) {
+Variant NeededVariant(const Segment& segment, Family family) {
   // The portable family's general kernels read pages, and have the smaller blocks that a few
   // queries want.
   constexpr int32_t kFewQueries = 16;
   if (family == Family::kSm80 &&
       (segment.page_table.pages != nullptr || segment.q_len <= kFewQueries))
-    return false;
-  return HasPlainScores(segment.scoring);
+    return Variant::kGeneral;
+  return VariantFor(segment.scoring);
+}
+
+bool SuitsOptions(const Kernel& kernel, const Segment& segment) {
+  return kernel.variant == Variant::kGeneral ||
+         kernel.variant == NeededVariant(segment, kernel.family);
 }
 
 // Returns whether a kernel with one consumer is quicker than the next larger one.
@@ -41,10 +46,11 @@ bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
 std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
-  return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)],
-                      Name(dtype), "_d", head_dim,
-                      value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
-                      variant == Variant::kGeneral ? "_general" : "", small() ? "_small" : "");
+  constexpr const char* kVariants[] = {"", "_masked", "_dropout", "_general"};
+  return absl::StrCat(
+      kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)], Name(dtype), "_d",
+      head_dim, value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
+      kVariants[static_cast<int>(variant)], fp8 ? "_fp8" : "", small() ? "_small" : "");
 }
 
 std::vector<const Kernel*> KernelsFor(Family newest) {
@@ -56,29 +62,38 @@ std::vector<const Kernel*> KernelsFor(Family newest) {
   std::vector<const Kernel*> kernels;
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {
-      // Hopper's own tensor core instructions have no float32.
-      const bool everywhere = kernel.dtype == DType::kFloat32 || kernel.stage == Stage::kPrepare ||
-                              kernel.stage == Stage::kFinish;
+      // Hopper's own tensor core instructions have no float32. Nor has it kernels for FP8 or wide
+      // heads.
+      const bool everywhere = kernel.dtype == DType::kFloat32 || kernel.fp8 || kernel.wide() ||
+                              kernel.stage == Stage::kPrepare || kernel.stage == Stage::kFinish;
       if (kernel.family == newest || everywhere) kernels.push_back(&kernel);
     }
   }
   return kernels;
 }
 
+bool ReadsFp8InPlace(const Segment& segment) {
+  return segment.q_dtype() != segment.kv_dtype() && segment.page_table.pages != nullptr &&
+         segment.dtype != DType::kFloat32 && (segment.head_dim | segment.value_dim) % 16 == 0 &&
+         Max(segment.head_dim, segment.value_dim) <= kMaxTunedHeadDim;
+}
+
 absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& kernels,
                                            const Segment& segment, Stage stage) {
   for (const Kernel* kernel : kernels) {
     if (kernel->stage != stage || !SuitsLengths(*kernel, segment)) continue;
+    if (kernel->fp8 != ReadsFp8InPlace(segment)) continue;
     if (kernel->dtype == segment.dtype && kernel->head_dim >= segment.head_dim &&
-        kernel->value_dim >= segment.value_dim &&
-        (kernel->variant == Variant::kGeneral || IsPlain(segment, kernel->family))) {
+        (kernel->wide() ? kernel->head_dim : kernel->value_dim) >= segment.value_dim &&
+        SuitsOptions(*kernel, segment)) {
       return kernel;
     }
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("head dim (", segment.head_dim >= segment.value_dim ? "q" : "v", ".shape): got ",
-                   Max(segment.head_dim, segment.value_dim), ", expected at most ",
-                   CudaAttention::kMaxHeadDim, " on a GPU"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "head dim (", segment.head_dim >= segment.value_dim ? "q" : "v", ".shape): got ",
+      Max(segment.head_dim, segment.value_dim), ", expected at most ",
+      stage == Stage::kForward ? CudaAttention::kMaxHeadDim : CudaAttention::kMaxBackwardHeadDim,
+      " on a GPU", stage == Stage::kForward ? "" : " in the backward pass"));
 }
 
 }  // namespace attnd::gpu

@@ -21,7 +21,7 @@ int64_t ForSequence(const std::vector<int64_t>& values, int64_t sequence, int64_
 // Turns scores into probabilities, and returns lse.
 template <typename T>
 T Softmax(std::vector<T>& scores, T sink, T& sink_probability) {
-  sink_probability = 0;
+  sink_probability = std::isfinite(sink) ? 1 : 0;
   T largest = sink;
   for (const T score : scores) largest = std::max(largest, score);
   if (scores.empty()) return sink;
@@ -48,6 +48,22 @@ double LargestWeightyScore(const std::vector<double>& scores, double sink) {
 
 }  // namespace
 
+std::array<int64_t, 4> ScoreShape(const TensorSpec& spec) {
+  std::array<int64_t, 4> shape = {1, 1, 1, 1};
+  std::ranges::copy_backward(spec.shape, shape.end());
+  return shape;
+}
+
+int64_t FirstOfScoreRow(const TensorSpec& spec, const Row& row) {
+  const std::array<int64_t, 4> shape = ScoreShape(spec);
+  const std::array<int64_t, 4> place = {row.sequence, row.head, row.query, 0};
+  int64_t first = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    first = first * shape[axis] + (shape[axis] == 1 ? 0 : place[axis]);
+  }
+  return first;
+}
+
 double MaterializedFlops(const Problem& problem, const Dimensions& dims) {
   const std::vector<int64_t>& queries = problem.spec().options.cu_seqlens_q;
   const std::vector<int64_t>& keys = problem.spec().options.cu_seqlens_k;
@@ -62,7 +78,11 @@ double MaterializedFlops(const Problem& problem, const Dimensions& dims) {
 }
 
 Materializer::Materializer(const Problem& problem, const Buffers& buffers, const Dimensions& dims)
-    : spec_(problem.spec()), options_(spec_.options), buffers_(buffers), dims_(dims) {}
+    : spec_(problem.spec()),
+      options_(spec_.options),
+      buffers_(buffers),
+      dims_(dims),
+      dtype_(problem.out_spec().dtype) {}
 
 int64_t Materializer::FirstQuery(int64_t sequence) const {
   return options_.cu_seqlens_q.empty() ? sequence * dims_.q_len : options_.cu_seqlens_q[sequence];
@@ -85,6 +105,17 @@ Row Materializer::RowAt(int64_t n) const {
   return {sequence, query, head, (first + query) * dims_.heads + head};
 }
 
+void Materializer::ReadInput(const void* data, int64_t row, const std::vector<float>& scales,
+                             std::span<float> to) const {
+  Read(spec_.q.dtype, data, row * std::ssize(to), to);
+  if (scales.empty()) return;
+  const float scale = scales[(sequence_ * dims_.kv_heads + kv_head_) % scales.size()];
+  for (float& value : to) value *= scale;
+  std::array<uint16_t, kMaxHeadDim> rounded;
+  FromFloat(dtype_, to, rounded.data());
+  ToFloat(dtype_, rounded.data(), to);
+}
+
 void Materializer::LoadKvHead(int64_t sequence, int64_t kv_head) {
   if (sequence == sequence_ && kv_head == kv_head_) return;
   sequence_ = sequence;
@@ -97,8 +128,12 @@ void Materializer::LoadKvHead(int64_t sequence, int64_t kv_head) {
     const int64_t index = (FirstKey(sequence) + key) * dims_.kv_heads + kv_head;
     const auto k = std::span(k_).subspan(key * dims_.head_dim, dims_.head_dim);
     const auto v = std::span(v_).subspan(key * dims_.value_dim, dims_.value_dim);
-    Read(spec_.k.dtype, buffers_.k, index * dims_.head_dim, k);
-    Read(spec_.v.dtype, buffers_.v, index * dims_.value_dim, v);
+    ReadInput(buffers_.k, index, options_.k_scale, k);
+    if (options_.value_dim != 0) {
+      std::ranges::copy(k.first(v.size()), v.begin());
+    } else {
+      ReadInput(buffers_.v, index, options_.v_scale, v);
+    }
     if (!AllFinite(k) || !AllFinite(v)) unsafe_keys_.push_back(key);
   }
 }
@@ -106,15 +141,8 @@ void Materializer::LoadKvHead(int64_t sequence, int64_t kv_head) {
 // One value of bias or mask for each key.
 void Materializer::LoadScoreRow(const TensorSpec& spec, const void* data, const Row& row,
                                 std::vector<float>& values) const {
-  std::array<int64_t, 4> shape = {1, 1, 1, 1};
-  std::ranges::copy_backward(spec.shape, shape.end());
-  const std::array<int64_t, 4> place = {row.sequence, row.head, row.query, 0};
-  int64_t first = 0;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    first = first * shape[axis] + (shape[axis] == 1 ? 0 : place[axis]);
-  }
-  values.resize(std::min(shape.back(), kv_len_));
-  Read(spec.dtype, data, first, values);
+  values.resize(std::min(ScoreShape(spec).back(), kv_len_));
+  Read(spec.dtype, data, FirstOfScoreRow(spec, row), values);
   values.resize(kv_len_, values.empty() ? 0 : values.front());
 }
 
@@ -145,6 +173,20 @@ void Materializer::FindVisibleKeys(const Row& row) {
   }
   // A NaN in q meets the hidden keys too.
   if (visible_.empty() && !AllFinite(q_)) result_.may_be_nan = true;
+}
+
+void Materializer::FindDropoutFactors(const Row& row) {
+  dropout_factors_.clear();
+  if (options_.dropout == 0) return;
+  const Dropout dropout = Dropout::Of(options_.dropout, options_.seed.value_or(0),
+                                      options_.first_sequence, options_.first_head);
+  const HeadCodes codes = dropout.CodesOf(row.sequence, row.head);
+  const int64_t k_offset = ForSequence(options_.k_offset, row.sequence, 0);
+  const uint32_t row_code = codes.rows[static_cast<int32_t>(k_offset + distance_to_first_key_)];
+  for (const int64_t key : visible_) {
+    const bool kept = dropout.Keeps(row_code, codes.keys[static_cast<int32_t>(k_offset + key)]);
+    dropout_factors_.push_back(kept ? 1 / (1 - options_.dropout) : 0);
+  }
 }
 
 // Computes in T, and calls `round` wherever a framework would store a tensor. Returns lse.
@@ -181,9 +223,13 @@ T Materializer::Attend(Round&& round, RowSoftmax<T>& softmax, std::vector<T>& ou
   }
   const T lse = Softmax(weights, static_cast<T>(sink_), softmax.sink);
   round(weights);
+  softmax.dropout_factors.assign(dropout_factors_.begin(), dropout_factors_.end());
+  softmax.after_dropout = softmax.dropout_factors;
+  for (size_t i = 0; i < dropout_factors_.size(); ++i) softmax.after_dropout[i] *= weights[i];
+  round(softmax.after_dropout);
   out.resize(dims_.value_dim);
   WeightedSum<T>(
-      weights, visible_, v_.data(), [](float x) { return x; }, out);
+      softmax.weights_of_v(), visible_, v_.data(), [](float x) { return x; }, out);
   round(out);
   return lse;
 }
@@ -191,13 +237,14 @@ T Materializer::Attend(Round&& round, RowSoftmax<T>& softmax, std::vector<T>& ou
 const RowResult& Materializer::Compute(const Row& row) {
   LoadKvHead(row.sequence, row.head / (dims_.heads / dims_.kv_heads));
   q_.resize(dims_.head_dim);
-  Read(spec_.q.dtype, buffers_.q, row.index * dims_.head_dim, q_);
+  ReadInput(buffers_.q, row.index, options_.q_scale, q_);
   const std::vector<float>& slopes = options_.alibi_slopes;
   slope_ = slopes.empty() ? 0 : slopes[(row.sequence * dims_.heads + row.head) % slopes.size()];
   sink_ = options_.sinks.empty() ? -kInfinity : options_.sinks[row.head];
 
   result_.may_be_nan = false;
   FindVisibleKeys(row);
+  FindDropoutFactors(row);
   result_.lse = Attend<double>([](std::vector<double>&) {}, softmax_, result_.out);
   return result_;
 }
@@ -209,12 +256,12 @@ RowSoftmax<float> Materializer::ComputeRounded(Rounder& round, std::vector<float
 }
 
 RowSlack Materializer::ComputeSlack() {
-  Rounder round(spec_.q.dtype);
+  Rounder round(dtype_);
   std::vector<float> rounded;
   ComputeRounded(round, rounded);
 
   std::vector<float> magnitudes(dims_.value_dim);
-  const std::vector<float> weights(softmax_.weights.begin(), softmax_.weights.end());
+  const std::vector<float> weights(softmax_.weights_of_v().begin(), softmax_.weights_of_v().end());
   WeightedSum<float>(
       weights, visible_, v_.data(), [](float x) { return std::abs(x); }, magnitudes);
 

@@ -69,6 +69,11 @@ Operation::Tensor Operation::Find(Role role) const {
       return {&forward_->lse_spec(), bytes.lse};
     case Role::kDsinks:
       return {&backward_->dsinks_spec(), backward_->bytes().dsinks};
+    case Role::kDlse:
+      return {&forward_->lse_spec(), backward_->bytes().dlse};
+    case Role::kDbias:
+      return {backward_->bias_gradient() && spec.bias ? &*spec.bias : nullptr,
+              backward_->bytes().dbias};
     default:
       std::abort();  // No tensor is shaped like any other role.
   }
@@ -76,7 +81,7 @@ Operation::Tensor Operation::Find(Role role) const {
 
 int64_t Operation::row_bytes(Role role) const {
   const RoleInfo& info = InfoOf(role);
-  if (info.rows == nullptr) return 0;
+  if (info.rows == nullptr || spec(role).shape.empty()) return 0;
   const auto& [dtype, shape] = spec(role);
   return std::accumulate(shape.end() - info.row_axes, shape.end(), int64_t{SizeOf(dtype)},
                          std::multiplies());

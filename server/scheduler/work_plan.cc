@@ -10,8 +10,8 @@
 namespace attnd {
 namespace {
 
-int64_t AlignedScratchBytes(const KernelPlan& kernel) {
-  return CeilDiv(kernel.scratch_bytes, kScratchAlignment) * kScratchAlignment;
+int64_t AlignedScratchBytes(int64_t bytes) {
+  return CeilDiv(bytes, kScratchAlignment) * kScratchAlignment;
 }
 
 // Returns the row of the dense `tensor` at which `view` starts.
@@ -49,6 +49,10 @@ absl::StatusOr<WorkPlan> WorkPlan::Create(const Operation& operation, const Back
                                           const BackwardBuffers& buffers) {
   WorkPlan plan;
   plan.segments_ = Lower(operation, buffers);
+  if (operation.pass() == Pass::kBackward) {
+    plan.scratch_bytes_ = plan.bias_sums_bytes_ =
+        AlignedScratchBytes(operation.backward().bytes().bias_sums);
+  }
   const auto add = [&](const auto& all) { return plan.AddParts(all, backend, buffers.forward); };
   ATTND_RETURN_IF_ERROR(std::visit(add, plan.segments_));
   std::set<std::string_view> names;
@@ -68,14 +72,14 @@ absl::Status WorkPlan::AddParts(const std::vector<AnySegment>& segments, const B
     ATTND_ASSIGN_OR_RETURN(const KernelPlan kernel, backend.Plan(segment));
     const Segment& forward = ForwardOf(segment);
     const Tiling tiling = TilingOf(segment, kernel);
-    const Rows start = {.queries = FirstRow(forward.q, forward.dtype, buffers.q),
-                        .keys = FirstRow(forward.k, forward.dtype, buffers.k),
+    const Rows start = {.queries = FirstRow(forward.q, forward.q_dtype(), buffers.q),
+                        .keys = FirstRow(forward.k, forward.kv_dtype(), buffers.k),
                         .sequences = sequences};
     parts_.push_back({kernel, tiling, totals_, start});
     sequences += forward.batch;
     totals_.blocks += int64_t{forward.batch} * tiling.blocks();
     totals_.cost += forward.batch * CostOfFirst(segment, kernel, tiling.tokens);
-    scratch_bytes_ += AlignedScratchBytes(kernel);
+    scratch_bytes_ += AlignedScratchBytes(kernel.scratch_bytes);
     workspace_bytes_ = std::max(workspace_bytes_, kernel.workspace_bytes);
     flops_ += Flops(segment);
     scores_bytes_ += 1.0 * SizeOf(forward.dtype) * forward.batch * forward.heads * forward.q_len *
@@ -84,14 +88,25 @@ absl::Status WorkPlan::AddParts(const std::vector<AnySegment>& segments, const B
   return absl::OkStatus();
 }
 
-void WorkPlan::Bind(const Operation& operation, const BackwardBuffers& buffers,
-                    std::byte* scratch) {
+void WorkPlan::AddEmptyBlock(const char* kernel, double cost) {
+  const Segment no_rows = {.batch = 1, .heads = 1, .kv_heads = 1, .head_dim = 1, .value_dim = 1};
+  const KernelPlan plan = {.name = kernel, .tile_rows = 1, .tile_keys = 1};
+  segments_ = std::vector{no_rows};
+  parts_ = {{plan, TilingOf(no_rows, plan)}};
+  totals_ = {.blocks = 1, .cost = cost};
+  kernel_ = kernel;
+}
+
+void WorkPlan::Bind(const Operation& operation, BackwardBuffers buffers, std::byte* scratch) {
+  if (operation.output_bytes() == 0) return;  // It has at most an empty block.
+  buffers.bias_sums = reinterpret_cast<float*>(scratch);
+  scratch += bias_sums_bytes_;
   segments_ = {};  // Frees the old list first, so that there are never two.
   segments_ = Lower(operation, buffers);
   const auto share_out = [&](auto& segments) {
     for (size_t i = 0; i < segments.size(); ++i) {
       segments[i].scratch = scratch;
-      scratch += AlignedScratchBytes(parts_[i].kernel);
+      scratch += AlignedScratchBytes(parts_[i].kernel.scratch_bytes);
     }
   };
   std::visit(share_out, segments_);
@@ -146,6 +161,7 @@ WorkPlan::Slice WorkPlan::Cut(Slice slice, const LaunchSize& size, int64_t max_s
 }
 
 bool WorkPlan::CanRepeat(Slice slice) const {
+  if (bias_sums_bytes_ > 0) return slice.begin == 0;
   return std::holds_alternative<std::vector<Segment>>(segments_) ||
          Locate(slice.begin).tokens.begin == 0;
 }

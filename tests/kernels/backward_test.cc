@@ -48,6 +48,10 @@ TEST(BackwardProblem, NamesTheFieldThatIsWrong) {
   };
   EXPECT_EQ(refusal([](BackwardSpec& s) { s.dout = s.forward.q; }),
             "INVALID_ARGUMENT: dout.shape: got [2, 5, 4, 16], expected [2, 5, 4, 8]");
+  EXPECT_EQ(refusal([](BackwardSpec& s) { s.dlse = s.out; }),
+            "INVALID_ARGUMENT: dlse.dtype: got float16, expected float32");
+  EXPECT_EQ(refusal([](BackwardSpec& s) { s.bias_gradient = true; }),
+            "INVALID_ARGUMENT: bias: got nothing, expected one with bias_gradient");
   EXPECT_THAT(refusal([](BackwardSpec& s) { s.out.dtype = DType::kFloat32; }),
               HasSubstr("out.dtype: got float32, expected float16"));
   EXPECT_THAT(refusal([](BackwardSpec& s) {
@@ -164,7 +168,7 @@ TEST(CpuBackward, RefusesWhatItCannotRun) {
   EXPECT_THAT(refusal([](S& s) { s.sequences = {1, 3}; }), HasSubstr("sequences: got [1, 3)"));
   EXPECT_THAT(refusal([](S& s) { s.scratch = nullptr; }), HasSubstr("scratch: got none"));
   EXPECT_THAT(refusal([](S& s) { s.sequences = {1, 2}; }), HasSubstr("scratch: got two parts"));
-  EXPECT_THAT(refusal([](S& s) { s.forward.head_dim = 513; }), HasSubstr("head dim: got 513"));
+  EXPECT_THAT(refusal([](S& s) { s.forward.head_dim = 577; }), HasSubstr("head dim: got 577"));
   EXPECT_THAT(refusal([](S& s) { s.forward.page_table.pages = &s.keys.begin; }),
               HasSubstr("page_table: got pages"));
 }

@@ -59,7 +59,7 @@ TEST(Problem, RefusesDimensionsPastTheLimits) {
   ExpectRefused(MakeSpec({.heads = 0}), "heads (q.shape): got 0");
   ExpectRefused(MakeSpec({.kv_heads = 0}), "kv_heads (k.shape): got 0");
   ExpectRefused(MakeSpec({.head_dim = 0}), "head dim (q.shape): got 0");
-  ExpectRefused(MakeSpec({.value_dim = 513}), "head dim (v.shape): got 513");
+  ExpectRefused(MakeSpec({.value_dim = 577}), "head dim (v.shape): got 577");
   // The inputs are within the limit, and the output is not.
   ExpectRefused(MakeSpec({.batch = 1 << 20, .q_len = 1 << 20, .head_dim = 1, .value_dim = 512}),
                 "out.shape: got");
@@ -79,6 +79,11 @@ TEST(Problem, RefusesBadOptions) {
   ExpectRefused({.alibi_slopes = {1, 2, 3, INFINITY}}, "alibi_slopes: got inf");
   ExpectRefused({.sinks = {1}}, "sinks: got 1 values");
   ExpectRefused({.sinks = {1, 2, 3, NAN}}, "sinks: got nan");
+  ExpectRefused({.dropout = 1.5, .seed = 1}, "dropout: got 1.5");
+  ExpectRefused({.dropout = NAN, .seed = 1}, "dropout: got nan");
+  ExpectRefused({.dropout = 0.1}, "seed: got nothing");
+  ExpectRefused({.first_sequence = -1}, "first_sequence: got -1");
+  ExpectRefused({.first_head = kMaxHeads - 1}, "first_head: got 65535");
 }
 
 TEST(Problem, RefusesBadCuSeqlens) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/sm90/block.cuh"
+#include "kernels/cuda/tile/dropout.cuh"
 #include "kernels/cuda/tile/scores.cuh"
 
 namespace attnd::gpu::sm90 {
@@ -19,7 +20,8 @@ class StepOptions {
   ATTND_DEVICE StepOptions(Block& block, const Task& task, int slot, int n, Range unmasked_steps)
       : block_(block), task_(task), slot_(slot), n_(n) {
     const Step step = task.list[n];
-    needs_ = Needs::In(step, kGeneral ? task.needs : 0, !unmasked_steps.contains(step.index));
+    const uint32_t of_task = kGeneral ? task.needs : kMasked ? Needs::kMask : 0;
+    needs_ = Needs::In(step, of_task, !unmasked_steps.contains(step.index));
     if (needs_ & Needs::kHiding) {
       visible_ = Options(task, slot, step).Visible(needs_);
       shown_ = visible_.ShownStripes();
@@ -48,11 +50,27 @@ class StepOptions {
     if (hides_any()) visible_.Apply(scores);
   }
 
+  // Applies dropout to the weights that the softmax has made of the scores.
+  ATTND_DEVICE void Drop(Operand<typename Block::T, kKeys>& weights) const {
+    if constexpr (kGeneral) {
+      if (needs_ & Needs::kDropout)
+        TileDropout<kKeys>::OfSlots(task_, slot_, task_.KeyAt(n_)).Clear(weights);
+    }
+  }
+
+  // A consumer calls this on its numerators, once a task's last P V is complete.
+  ATTND_DEVICE static void End(const Task& task, Accumulator<Block::Tiling::kValueDim>& out) {
+    if constexpr (kGeneral) {
+      if (task.needs & Needs::kDropout) ScaleKeptWeights(task, out);
+    }
+  }
+
   ATTND_DEVICE bool hides_any() const { return hidden_ != 0; }
   ATTND_DEVICE uint32_t shown_stripes() const { return shown_; }
 
  private:
   using Options = TileOptions<Axes::kRowsByKeys, kKeys>;
+  static constexpr bool kMasked = Block::kVariant == Variant::kMasked;
   static constexpr bool kGeneral = Block::kVariant == Variant::kGeneral;
 
   // Starts to copy the bias of the n-th step, if there is such a step.

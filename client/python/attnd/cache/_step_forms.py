@@ -19,8 +19,9 @@ _MOST_SHAPES = 64
 class StepForms:
     """The forms that steps have had lately, on all layers of the same shape."""
 
-    def __init__(self, shape: _spec.LayerShape, cuda_ipc: bool) -> None:
+    def __init__(self, shape: _spec.LayerShape, value_in_key: bool, cuda_ipc: bool) -> None:
         self.shape = shape
+        self._value_in_key = value_in_key
         self._cuda_ipc = cuda_ipc
         self._known = Forms()
 
@@ -42,7 +43,7 @@ class StepForms:
         options: Mapping[str, Any],
     ) -> WireRequest:
         _options.check_names(options, _options.StepOptions)
-        tensors = _spec.check_step(self.shape, q, k, v, rows)
+        tensors = _spec.check_step(self.shape, q, k, v, rows, value_in_key=self._value_in_key)
         q_len, heads = (0, self.shape.kv_heads) if q is None else q.shape[1:3]
         out_shape = (rows, q_len, heads, self.shape.value_dim)
         options = {"causal": True, **options}
@@ -51,9 +52,11 @@ class StepForms:
 
 def forms_of(spec: CacheSpec, cuda_ipc: bool) -> list[StepForms]:
     """Returns the forms of each layer."""
-    first = _shared_forms(_spec.shape_of(spec, 0), cuda_ipc)
+    first = _shared_forms(_spec.shape_of(spec, 0), spec.value_in_key, cuda_ipc)
     return [
-        _shared_forms(_spec.shape_of(spec, index), cuda_ipc) if layer.kv_heads else first
+        _shared_forms(_spec.shape_of(spec, index), spec.value_in_key, cuda_ipc)
+        if layer.kv_heads
+        else first
         for index, layer in enumerate(spec.layers)
     ]
 

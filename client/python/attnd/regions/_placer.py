@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import grpc
 
 from attnd._deadline import Deadline
-from attnd._errors import Error, no_backward
+from attnd._errors import Error
 from attnd.regions._registration import NoRoomError, Registration
 from attnd.regions._registry import Registry, Shareable
 from attnd.transport._call_error import CallError
@@ -162,9 +162,10 @@ class RegionPlacer(abc.ABC):
         If it raises NoRoomError, nothing has been sent.
         """
         offer = self._offers.get(link) or await self.offer(link, deadline)
-        if not all(request.is_served_by(offer) for request in requests):
-            self._offers.pop(link, None)  # The server may be replaced by one that does.
-            raise no_backward()
+        for request in requests:
+            if refusal := request.refusal_by(offer):
+                self._offers.pop(link, None)  # The server may be replaced by a later one.
+                raise refusal
         placed = PlacedAttempt(self.pool, await self._place(requests, offer), offer)
         try:
             await self._borrow(link, offer, placed, deadline)

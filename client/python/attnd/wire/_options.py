@@ -76,6 +76,14 @@ def integer(name: str, value: object) -> int | None:
     return int(number)
 
 
+def _seed(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if not isinstance(number := _plain(value), int) or not 0 <= number < 2**64:
+        raise invalid(name, reprlib.repr(value), "an integer from 0 to 2**64 - 1")
+    return int(number)
+
+
 def _array(name: str, value: object, kinds: str, expected: str) -> NDArray[Any]:
     """Returns `value` as an array, whose dtype must be of one of NumPy's `kinds`."""
     try:
@@ -114,11 +122,12 @@ def _window(name: str, window: object) -> options_pb2.Window | None:
 class Field(NamedTuple):
     """Marks an option that goes into the field of the same name in AttentionOptions.
 
-    A list that holds a value for each "sequence" or each "head" is cut when a request is split.
+    A list that holds a value for each "sequence", "head" or "kv_head" is cut when a request is
+    split.
     """
 
     convert: Callable[[str, object], Any]
-    one_for_each: Literal["sequence", "head"] | None = None
+    one_for_each: Literal["sequence", "head", "kv_head"] | None = None
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -161,6 +170,20 @@ class Options(_CommonOptions, total=False):
         cu_seqlens_q: Makes the request ragged: q, k, v and the results drop their batch axis,
             and sequence b owns q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]].
         cu_seqlens_k: The same for k and v.
+        dropout: From 0 to 1: the probability that a weight becomes 0 after the softmax. The other
+            weights are divided by 1 - dropout. lse doesn't change.
+        seed: Dropout needs one, from 0 to 2**64 - 1. Give the backward pass the same seed, and
+            each new forward pass another.
+        first_sequence: For a request that is part of a larger one: the sequence at which it
+            starts there. It then gets the same dropout as the larger one would.
+        first_head: The same for its first head.
+        value_dim: With v=None, the first value_dim columns of k take the place of v. They are
+            sent and stored once. The backward pass doesn't take it.
+        q_scale: For q, k and v in float8_e4m3fn: float32 factors that broadcast to
+            [batch, kv_heads]. Each element is multiplied by its factor, and rounded to bfloat16.
+            Defaults to 1.
+        k_scale: The same for k.
+        v_scale: The same for v. With value_dim, k_scale applies instead.
         transport: "unary", "stream" or "auto", which uses CUDA IPC or shared memory if the
             client has it, and else goes by the size. The result is the same to the bit.
         priority: "low", "normal" or "high": how soon the server runs the request, once it is
@@ -169,17 +192,29 @@ class Options(_CommonOptions, total=False):
 
     cu_seqlens_q: Annotated["Integers | None", Field(integers)]
     cu_seqlens_k: Annotated["Integers | None", Field(integers)]
+    dropout: Annotated[float | None, Field(real)]
+    seed: Annotated[int | None, Field(_seed)]
+    first_sequence: Annotated[int, Field(integer)]
+    first_head: Annotated[int, Field(integer)]
+    value_dim: Annotated[int | None, Field(integer)]
+    q_scale: Annotated["float | Floats | None", Field(_floats, "kv_head")]
+    k_scale: Annotated["float | Floats | None", Field(_floats, "kv_head")]
+    v_scale: Annotated["float | Floats | None", Field(_floats, "kv_head")]
 
 
 class BackwardOptions(Options, total=False):
-    """The keywords of Client.attention_backward(): those of the forward pass, and one more.
+    """The keywords of Client.attention_backward(): those of the forward pass, and three more.
 
     Attributes:
         deterministic: True, the default, gives the same bits on every run and transport. False
             lets a GPU sum dq in any order, which is faster and changes its last bits.
+        dlse: The gradient of the loss with respect to lse, in lse's dtype and shape.
+        bias_gradient: True asks for Gradients.dbias too.
     """
 
     deterministic: bool
+    dlse: "Array | None"
+    bias_gradient: bool
 
 
 class StepOptions(_CommonOptions, total=False):
@@ -201,7 +236,9 @@ FIELDS: dict[str, Field] = {
 }
 
 
-def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOptions:
+def encode(
+    options: Mapping[str, object], heads: int, kv_heads: int
+) -> options_pb2.AttentionOptions:
     """Checks the options that have a Field, and returns their message."""
     values = {}
     for name in filter(FIELDS.__contains__, options):
@@ -212,4 +249,12 @@ def encode(options: Mapping[str, object], heads: int) -> options_pb2.AttentionOp
                 expected = f"a last axis of q's {heads} heads"
                 raise invalid(f"{name}.shape", list(value.shape), expected)
             values[name] = value.reshape(-1).tolist()
+        elif FIELDS[name].one_for_each == "kv_head" and value is not None:
+            if value.ndim > 2 or value.shape[-1:] not in ((), (1,), (kv_heads,)) or not value.size:
+                expected = f"a shape that broadcasts to [batch, kv_heads], with {kv_heads} KV heads"
+                raise invalid(f"{name}.shape", list(value.shape), expected)
+            values[name] = np.broadcast_to(value, (*value.shape[:-1], kv_heads)).ravel().tolist()
+    if not values.get("dropout"):  # An older server refuses these, though they change nothing.
+        for name in "dropout", "seed", "first_sequence", "first_head":
+            values.pop(name, None)
     return options_pb2.AttentionOptions(**values)

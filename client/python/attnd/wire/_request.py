@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd._errors import invalid
+from attnd._errors import Error, invalid, no_backward, no_feature
 from attnd.v1 import attention_pb2, cache_pb2, options_pb2, tensor_pb2
 from attnd.wire import _buffer_pool, _cuda_tensors, _framing, _options, _roles, _staging, _tensors
 from attnd.wire._step_layout import StepLayout
@@ -61,18 +61,30 @@ def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> N
 
 
 def stateless(
-    tensors: Mapping[str, Array], options: Mapping[str, Any], *, cuda_ipc: bool = False
+    given: Mapping[str, Any], options: Mapping[str, Any], *, cuda_ipc: bool = False
 ) -> WireRequest:
-    """Checks a stateless request. `tensors` holds q, k and v, and for gradients dout, out, lse."""
+    """Checks a stateless request. `given` holds q, k and v, and for gradients dout, out, lse."""
+    tensors = dict(given)
     is_backward = "dout" in tensors
     _options.check_names(options, _options.BackwardOptions if is_backward else _options.Options)
     ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
-    q, k, v = (check_rank(name, tensors[name], ragged=ragged) for name in "qkv")
-    out_shape = (*q[:-1], v[-1])
-    for name in _roles.BACKWARD_INPUTS if is_backward else ():
-        expected = out_shape[:-1] if name == "lse" else out_shape
-        if (shape := _tensors.shape_of(name, tensors[name])) != expected:
-            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(expected)}")
+    q, k = (check_rank(name, tensors[name], ragged=ragged) for name in "qk")
+    if options.get("value_dim") is None:
+        value_dim = check_rank("v", tensors["v"], ragged=ragged)[-1]
+    elif is_backward:
+        expected = "none in a backward request; pass k[..., :value_dim] as v, and add dv to dk"
+        raise invalid("value_dim", "one", expected)
+    elif tensors.pop("v") is None:
+        value_dim = _options.bounded("value_dim", options["value_dim"], 1, k[-1])
+    else:
+        raise invalid("v", "a tensor", "None with value_dim")
+    out_shape = (*q[:-1], value_dim)
+    if options.get("dlse") is not None:
+        tensors["dlse"] = options["dlse"]
+    for name in filter(tensors.__contains__, _roles.BACKWARD_INPUTS):
+        wanted = out_shape[:-1] if name in ("lse", "dlse") else out_shape
+        if (shape := _tensors.shape_of(name, tensors[name])) != wanted:
+            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(wanted)}")
     request = WireRequest(tensors, out_shape, options, cuda_ipc=cuda_ipc)
     request.check_bias_and_mask(kv_len=k[-3])
     return request
@@ -112,14 +124,19 @@ class WireRequest:
         self._priority = _PRIORITIES[priority]
         self.is_backward = "dout" in tensors
         self._deterministic = _options.flag("deterministic", options.get("deterministic", True))
-        self.options = _options.encode(options, heads=out_shape[-2])
+        self._bias_gradient = _options.flag("bias_gradient", options.get("bias_gradient", False))
+        if self._bias_gradient and options.get("bias") is None:
+            raise invalid("bias", None, "one with bias_gradient")
+        kv_heads = tensors["k"].shape[-2] if "k" in tensors else 1
+        self.options = _options.encode(options, out_shape[-2], kv_heads)
         values = dict(tensors)
         self._out_shape = out_shape
         self.score_shapes = {}
         for name in _roles.OF_SCORES:
             if (value := options.get(name)) is not None:
                 self.score_shapes[name] = _tensors.shape_of(name, value)
-                values[name] = _tensors.unbroadcast(value)
+                keeps_shape = name == "bias" and self._bias_gradient  # Each element gets its own.
+                values[name] = value if keeps_shape else _tensors.unbroadcast(value)
         self.specs = {name: _tensors.spec_of(name, value) for name, value in values.items()}
         self._measure()
         if self.transport == "unary" and self.request_bytes >= 2**31:
@@ -190,10 +207,18 @@ class WireRequest:
             return self._copying is not None
         return all(map(_cuda_tensors.is_in_place, self.values.values()))
 
-    def is_served_by(self, info: attention_pb2.GetServerInfoResponse) -> bool:
-        """Whether the server can compute this. If a proxy has withheld `info`, it is taken to."""
-        is_known_to_lack = info.version and attention_pb2.FEATURE_BACKWARD not in info.features
-        return not (self.is_backward and is_known_to_lack)
+    def refusal_by(self, info: attention_pb2.GetServerInfoResponse) -> Error | None:
+        """Says why the server can't compute this. A proxy may have withheld `info`."""
+        if not info.version:
+            return None
+        if self.is_backward and attention_pb2.FEATURE_BACKWARD not in info.features:
+            return no_backward()
+        if self.options.dropout and attention_pb2.FEATURE_DROPOUT not in info.features:
+            return no_feature("dropout", "FEATURE_DROPOUT")
+        has_more = attention_pb2.FEATURE_BIAS_AND_LSE_GRADIENTS in info.features
+        if (self._bias_gradient or "dlse" in self.specs) and not has_more:
+            return no_feature("gradient of a bias or through lse", "FEATURE_BIAS_AND_LSE_GRADIENTS")
+        return None
 
     def with_inputs(
         self, inputs: dict[str, HostTensor], options: options_pb2.AttentionOptions
@@ -298,6 +323,7 @@ class WireRequest:
             message.cache.CopyFrom(access)
         if self.is_backward:
             message.backward.deterministic = self._deterministic
+            message.backward.bias_gradient = self._bias_gradient
         return message
 
     def _measure(self) -> None:
@@ -311,11 +337,14 @@ class WireRequest:
 
     def _output_specs(self) -> dict[str, Spec]:
         dtype, shape = next(iter(self.specs.values())).dtype, self._out_shape
+        if dtype == tensor_pb2.DATA_TYPE_FLOAT8_E4M3FN:
+            dtype = tensor_pb2.DATA_TYPE_BFLOAT16
         if not self.is_backward:
             return dict(out=Spec(dtype, shape), lse=Spec(tensor_pb2.DATA_TYPE_FLOAT32, shape[:-1]))
         batch = shape[0] if len(shape) == 4 else len(self.options.cu_seqlens_q[1:])
         dsinks = Spec(tensor_pb2.DATA_TYPE_FLOAT32, (batch, shape[-2] if self.options.sinks else 0))
-        return dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
+        outputs = dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
+        return outputs | dict(dbias=self.specs["bias"]) if self._bias_gradient else outputs
 
     def _pieces(self, name: str, chunk_bytes: int) -> Iterator[_Piece]:
         bits, offset = self._arriving_inputs()[name].bits, 0
