@@ -130,9 +130,9 @@ class Run:
         model = self._start_model(stack, "8b", self._device, CPUS // 2)
         model.receive()
         for batch in 1, 8:
-            for way in "local", *ways:
-                sizes = dict(batch=batch, prompt=args.prompt, tokens=args.tokens)
-                (figures,) = _ask([model], "generate", way=way, **sizes)
+            sizes = dict(batch=batch, prompt=args.prompt, tokens=args.tokens, turns=TURNS)
+            (by_way,) = _ask([model], "generate", ways=["local", *ways], **sizes)
+            for way, figures in by_way.items():
                 self._record(f"model {batch} {way}", figures)
                 if not figures["cosine"] >= LEAST_COSINE:
                     raise ValueError(f"{way}: the logits are not those of local attention")
@@ -190,7 +190,7 @@ class Run:
         print(step_report.row(name, figures), flush=True)
 
 
-def _ask(models: list[Child], method: str, **keywords: Any) -> list[Figures]:
+def _ask(models: list[Child], method: str, **keywords: Any) -> list[Any]:
     """Has all the models run the method at once."""
     for model in models:
         model.send(json.dumps([method, keywords]))

@@ -92,6 +92,8 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
 
 def refuse_gradients(reason: str = _CONSTANT, /, **tensors: object) -> None:
     """Raises if a tensor that bypasses the operators needs a derivative, which it wouldn't get."""
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        return
     for name, tensor in tensors.items():
         if isinstance(tensor, torch.Tensor):
             if forward_ad.unpack_dual(tensor).tangent is not None:
@@ -110,7 +112,7 @@ def compact(mask: torch.Tensor) -> torch.Tensor:
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """Returns `tensor` as torch.autocast would hand it to PyTorch's own attention."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else tensor.device.type  # Asking the device is slow.
     if (
         tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and device != "meta"
