@@ -37,7 +37,13 @@ std::string_view StoredName(DType dtype) {
 }
 
 // A context is written in the earliest format that can hold it, so that more servers can open it.
-bool NeedsFormat2(const CacheSpec& spec) { return spec.fp8 || spec.value_in_key; }
+bool NeedsFormat2(const CacheSpec& spec) {
+  constexpr int64_t kMaxHeadDimOfFormat1 = 512;
+  for (size_t i = 0; i < spec.layers.size(); ++i) {
+    if (std::max(spec.dims(i).head_dim, spec.dims(i).value_dim) > kMaxHeadDimOfFormat1) return true;
+  }
+  return spec.fp8 || spec.value_in_key;
+}
 
 std::string Dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);

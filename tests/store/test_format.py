@@ -96,6 +96,17 @@ def test_a_context_of_format_2_opens(folder, name):
                 np.testing.assert_array_equal(ours, given[:, np.concatenate(ranges)], strict=True)
 
 
+def test_a_head_dim_past_512_is_written_in_format_2(folder):
+    wide = np.ones((1, 3, 1, 513), np.float32)
+    spec = dict(layers=1, kv_heads=1, head_dim=513, dtype="float32")
+    with replica(folder) as writer, writer.client.create_cache(**spec) as cache:
+        cache.append(0, wide, -wide)
+        cache.save("doc")
+    assert b'"format_version":"2"' in folder.read(*folder.objects())
+    with replica(folder) as reader, reader.client.open_cache("doc") as cache:
+        assert np.array_equal(cache.read(0), [wide, -wide])
+
+
 def test_other_tools_read_fp8_as_the_manual_describes(folder):
     with replica(folder) as writer, filled(writer.client, 1, kv_dtype="float8_e4m3fn") as cache:
         cache.save("doc")

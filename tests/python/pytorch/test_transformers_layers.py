@@ -52,6 +52,7 @@ def shapes_on_the_server(cache):
         ("deepseek_v3", [(1, 24, 16)] * 2),
         ("deepseek_v32", [(1, 24, 16)] * 2),
         pytest.param("falcon_h1", [(2, 16, 16)] * 2, marks=needs_hybrid_layers),
+        ("dots3_note_text", [(4, 24, 16), (2, 24, 16)]),
         ("jetmoe", [(4, 8, 8)] * 2),
         ("dory", [(2, 16, 16)] * 4),
     ],

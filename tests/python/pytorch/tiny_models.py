@@ -82,6 +82,22 @@ _CONFIGS = {
         hidden_size_per_layer_input=8,
     ),
     "deepseek_v3": _LATENT,
+    # Only its second layer has latents that are too wide for the server.
+    "dots3_note_text": _LATENT
+    | dict(
+        layer_types=["full_attention", "sliding_attention"],
+        sliding_window=WINDOW,
+        index_topk=5,
+        index_head_dim=16,
+        index_n_heads=16,
+        swa_num_attention_heads=2,
+        swa_num_key_value_heads=2,
+        swa_q_lora_rank=16,
+        swa_kv_lora_rank=600,
+        swa_head_dim=24,
+        swa_qk_nope_head_dim=16,
+        swa_v_head_dim=16,
+    ),
     # An indexer, which has keys of its own, chooses each query's keys.
     "deepseek_v32": _LATENT | dict(index_topk=5, index_head_dim=16, index_n_heads=16),
     # Each layer has the state of a Mamba mixer besides its K and V.

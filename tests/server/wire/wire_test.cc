@@ -23,7 +23,7 @@ void AddUnknownField(google::protobuf::Message& message) {
 }
 
 TEST(Wire, PassesEveryOptionOn) {
-  ASSERT_EQ(v1::AttentionOptions::descriptor()->field_count(), 15) << "cover the new option";
+  ASSERT_EQ(v1::AttentionOptions::descriptor()->field_count(), 19) << "cover the new option";
   Request request = Valid();
   for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
     tensor->mutable_shape()->erase(tensor->shape().begin());
@@ -63,6 +63,27 @@ TEST(Wire, PassesEveryOptionOn) {
   EXPECT_EQ(got.seed, 0);
   EXPECT_EQ(got.first_sequence, 12);
   EXPECT_EQ(got.first_head, 13);
+}
+
+TEST(Wire, PassesTheOptionsOfFp8AndOfVInKOn) {
+  Request request = Valid();
+  for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
+    tensor->set_dtype(v1::DATA_TYPE_FLOAT8_E4M3FN);
+    tensor->mutable_data()->resize(tensor->data().size() / sizeof(float));
+  }
+  v1::AttentionOptions& sent = *request.mutable_options();
+  sent.add_q_scale(2);
+  sent.add_k_scale(3);
+  sent.add_v_scale(4);
+  EXPECT_THAT(ParseUnaryRequest(request).value().problem->scales(), ElementsAre(2, 3, 4));
+
+  sent.clear_v_scale();
+  sent.set_value_dim(1);
+  EXPECT_THAT(ParseUnaryRequest(request).status(), Fails(kInvalidArgument, "v: got a tensor"));
+  request.clear_v();
+  const Problem problem = ParseUnaryRequest(request).value().problem.value();
+  EXPECT_THAT(problem.scales(), ElementsAre(2, 3, 3));
+  EXPECT_EQ(problem.out_spec().shape.back(), 1);
 }
 
 TEST(Wire, AStepTakesNoDropoutAndOnlyABiasGradientTakesItsRegion) {

@@ -14,7 +14,7 @@ from attnd.transformers import _operator
 from attnd.transformers._attachment import Attachment
 from attnd.transformers._layer import has_other_state, is_replaceable, replace_layer
 from attnd.transformers._rows import Rows
-from attnd.transformers._shapes import Shapes, hints_of
+from attnd.transformers._shapes import Shapes, hints_of, widest_latent
 from attnd.wire._options import flag
 
 
@@ -72,7 +72,7 @@ class Cache(transformers.Cache):
         self._rows = Rows(
             windows,
             Shapes(windows, [hints_of(config, place) for place in places]),
-            flag("latent", latent),
+            widest_latent(config, places) if flag("latent", latent) else None,
             kv_dtype=kv_dtype,
             rollback_tokens=rollback_tokens,
             reserve_tokens=reserve_tokens,

@@ -56,12 +56,16 @@ class Rows:
     """
 
     def __init__(
-        self, windows: Sequence[int | None], shapes: Shapes, latent: bool, **cache_options: Any
+        self,
+        windows: Sequence[int | None],
+        shapes: Shapes,
+        widest_latent: int | None,
+        **cache_options: Any,
     ) -> None:
         self.lengths = [0] * len(windows)  # Of each layer, padding included.
         self.mid_step = False  # Whether a layer was given tokens that it has not attended to.
         self.keeps_latents = False  # Whether each v is a part of its k, and is not sent.
-        self._may_keep_latents = latent
+        self._widest_latent = widest_latent  # Over all layers. With None, no latents are kept.
         self._windows = windows
         self._shapes = shapes
         self._made: list[LayerShape] = []  # What the server's caches are made with.
@@ -146,9 +150,10 @@ class Rows:
     def choose_form(self, client: attnd.Client | None, latent_dim: int | None) -> None:
         """Decides what an empty batch will keep. Without latents, `latent_dim` is None."""
         kept, self.keeps_latents = self.keeps_latents, False
-        if latent_dim is not None and self._may_keep_latents:
+        if latent_dim is not None and self._widest_latent is not None:
             info = (client or get_client()).info()
-            fits = all(latent_dim <= device.max_head_dim for device in info.devices)
+            widest = max(latent_dim, self._widest_latent)
+            fits = all(widest <= device.max_head_dim for device in info.devices)
             self.keeps_latents = fits and FEATURE_VALUE_IN_KEY in info.features
         if self.keeps_latents != kept:
             self._shapes.seen = {}

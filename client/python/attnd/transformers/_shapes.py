@@ -54,3 +54,13 @@ def hints_of(config: transformers.PreTrainedConfig, place: int) -> dict[str, int
         for field, name in settings.items()
         if name in varying and (size := getattr(config.per_layer_config[place], name))
     }
+
+
+def widest_latent(config: transformers.PreTrainedConfig, places: Sequence[int]) -> int:
+    """Returns the largest head dim that those layers have in latent form, or 0 if none has one."""
+    config = config.get_text_config(decoder=True)
+    varies = getattr(config, "per_layer_attributes", None)
+    return max(
+        sum(getattr(each, name, None) or 0 for name in ("kv_lora_rank", "qk_rope_head_dim"))
+        for each in ([config.per_layer_config[place] for place in places] if varies else [config])
+    )

@@ -171,7 +171,7 @@ class Cache {
   // several connections, unless it has `on_block`.
   absl::StatusOr<Result> Attend(int layer, const Step& step, const CallOptions& options = {});
 
-  // Appends k and v without attending. An append of any size happens whole or not at all. With
+  // Appends k and v without attending. The append happens whole or not at all. With
   // CacheOptions::value_in_key, `v` is {}.
   absl::StatusOr<Stats> Append(int layer, const TensorRef& k, const TensorRef& v,
                                const CallOptions& options = {});
