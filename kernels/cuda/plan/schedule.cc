@@ -244,7 +244,7 @@ void SpreadOverIdleBlocks(std::span<SegmentPlan> plans, const Kernel& kernel, in
   for (SegmentPlan& plan : plans) plan.paced = false;
   const auto skips = [&](const SegmentPlan& plan) { return SkipsTilesByBlock(plan, kernel); };
   if (std::ranges::any_of(plans, skips)) return;
-  for (int16_t slots = kConsumerSlots; slots < kernel.tile_rows; slots += kConsumerSlots) {
+  for (int32_t slots = kConsumerSlots; slots < kernel.tile_rows; slots += kConsumerSlots) {
     const auto slot_blocks = [&](const SegmentPlan& plan) {
       return CeilDiv<int32_t>(plan.segment.rows.size() * plan.pack, slots);
     };
@@ -257,7 +257,7 @@ void SpreadOverIdleBlocks(std::span<SegmentPlan> plans, const Kernel& kernel, in
       plan.items = {items, items + count(plan)};
       items = plan.items.end;
       plan.slot_blocks = slot_blocks(plan);
-      plan.block_slots = slots;
+      plan.block_slots = static_cast<int16_t>(slots);
       plan.lead_gap = 0;
       plan.read_once &= plan.slot_blocks == 1;
     }
