@@ -3,6 +3,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "attnd/kernels/status_macros.h"
 #include "client/cpp/cache/cache_state.h"
+#include "client/cpp/cache/spec.h"
 #include "client/cpp/regions/host_copies.h"
 
 namespace attnd::client {
