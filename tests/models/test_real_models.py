@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,9 @@ PROMPTS = [
     "The history of the printing press begins in the fifteenth century, when",
     "Here is how to bake bread:",
 ]
-TEXT = Path(__file__).parents[2] / "LICENSE"  # It never changes.
-PASSAGES, PASSAGE_TOKENS = 2, 1024
+RELEASE = "1d2968c"
+TEXTS = ["LICENSE", "README.md", "docs/architecture.md", "docs/kernels.md", "docs/server.md"]
+PASSAGES, PASSAGE_TOKENS = 13, 1024
 torch.set_num_threads(1)  # Its spinning threads would starve the server.
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # All releases take that name.
@@ -76,23 +78,23 @@ def test_greedy_tokens_are_those_of_eager_attention(generate, resident):
 
 
 def test_an_fp8_cache_keeps_the_perplexity_within_a_percent():
+    """Single passages rise by more. So this takes many, from texts that never change."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.bfloat16, attn_implementation="attnd"
+        name, dtype=torch.float32, attn_implementation="attnd"
     )
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    ids = tokenizer(TEXT.read_text(), return_tensors="pt").input_ids[0]
+    command = ["git", "show", *(f"{RELEASE}:{path}" for path in TEXTS)]
+    text = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
     passages = ids[: PASSAGES * PASSAGE_TOKENS].view(PASSAGES, 1, PASSAGE_TOKENS)
 
     @torch.no_grad()
-    def perplexity(kv_dtype):
-        losses = []
-        for passage in passages:
-            with attnd.transformers.Cache(model.config, kv_dtype=kv_dtype) as cache:
-                losses.append(model(passage, labels=passage, past_key_values=cache).loss)
-        return torch.stack(losses).mean().exp().item()
+    def loss(passage, kv_dtype):
+        with attnd.transformers.Cache(model.config, kv_dtype=kv_dtype) as cache:
+            return model(passage, labels=passage, past_key_values=cache).loss
 
-    plain, fp8 = perplexity(None), perplexity("float8_e4m3fn")
-    print(f"perplexity: {plain:.3f} with a bfloat16 cache, and {fp8:.3f} with FP8")
-    assert fp8 != plain
-    assert abs(fp8 / plain - 1) < 0.01
+    rises = torch.stack([loss(each, "float8_e4m3fn") - loss(each, None) for each in passages])
+    change = rises.mean().expm1().item()
+    each = " ".join(f"{x:+.1%}" for x in rises.expm1().tolist())
+    print(f"FP8 changes the perplexity by {change:+.2%}; by passage: {each}")
+    assert 0 < abs(change) < 0.01
