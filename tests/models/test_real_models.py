@@ -19,7 +19,8 @@ PROMPTS = [
     "Here is how to bake bread:",
 ]
 RELEASE = "1d2968c"
-TEXTS = ["LICENSE", "README.md", "docs/architecture.md", "docs/kernels.md", "docs/server.md"]
+# These files are the release's. Its pages lie elsewhere today.
+TEXTS = ["LICENSE", "README.md", *(f"docs/{x}.md" for x in ("architecture", "kernels", "server"))]
 PASSAGES, PASSAGE_TOKENS = 13, 1024
 torch.set_num_threads(1)  # Its spinning threads would starve the server.
 
