@@ -58,7 +58,7 @@ def test_v_as_a_part_of_k_is_sent_once(client, transport, d, dv):
     assert result.stats.memory.input_bytes == q.nbytes + k.nbytes
 
 
-def test_splits_shared_memory_and_blocks_give_the_same_bits(device):
+def test_splits_shared_memory_and_blocks_give_the_same_bits(device, monkeypatch):
     options = dict(value_dim=96, q_scale=[[0.5, 0.3], [0.2, 0.9]], k_scale=SCALES["k_scale"])
     with (
         sharing_server(device=device) as server,
@@ -69,6 +69,8 @@ def test_splits_shared_memory_and_blocks_give_the_same_bits(device):
         k = np.tile(k, (1, 100, 1, 1))  # Enough for four parts.
         wide_q, wide_k = widened(q, options["q_scale"]), widened(k, options["k_scale"])
         expected = client.attention(wide_q, wide_k, wide_k[..., :96])
+        assert_same_bits(client.attention(q, k, None, **options), expected)  # On lanes.
+        monkeypatch.setattr("attnd._attend._LEAST_LANED_BYTES", 1 << 40)
         split = client.attention(q, k, None, **options)
         assert parts_of(split) == 4
         assert_same_bits(split, expected)
