@@ -31,6 +31,8 @@ bool SuitsOneConsumer(const Kernel& kernel, const Segment& segment) {
   if (few_slots) return !rounded_up || segment.kv_len <= 2048;
   const int32_t middle_row_keys =
       Min(segment.kv_len, segment.q_len / 2 + segment.scoring.band.upper);
+  // Many rows make good use of a larger kernel, if their keys nearly fill its one tile.
+  if (segment.q_len >= 512 && middle_row_keys > 96 && middle_row_keys <= 128) return false;
   return middle_row_keys <= (rounded_up ? 64 : kernel.head_dim == 128 ? 192 : 256);
 }
 

@@ -73,7 +73,8 @@ struct Splits {
   // Returns the keys that are worth a fold. A fold costs in proportion to the slots of a block.
   static int32_t LeastKeys(const Segment& segment, const Kernel& kernel, int32_t keys) {
     const int64_t slots = int64_t{segment.q_len} * (segment.heads / segment.kv_heads);
-    if (slots <= 64) return keys >= 32768 ? 2048 : slots <= 16 ? 512 : 1024;
+    if (slots <= 16 && keys < 32768) return Max(512, 8 * kernel.tile_keys);
+    if (slots <= 64) return keys < 32768 ? 1024 : 2048;
     constexpr int32_t kFillingRows = 4096;  // With this many rows, four heads fill an H100.
     const bool whole = segment.q_len >= kFillingRows || keys < 2048 + kernel.tile_keys;
     return whole ? kMaxSequenceLength : 2048;

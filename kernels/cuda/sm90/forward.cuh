@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(Block::kThreads, Block::Tiling::kBlocks)
     Produce(launch, block);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-    if (warpgroup == 1) PrefetchPageTable(launch);
+    if (warpgroup == 1) FetchPageTable(launch);
     if constexpr (kConsumers == 1) {
       LoneConsumer<Block>(launch, block).Run();
     } else {

@@ -19,7 +19,8 @@ std::vector<Kernel> AllKernels() {
       // Here the softmax outlasts both products, so a third consumer keeps the tensor cores fed.
       MakeKernel<T, kPlain, Tiling<64, 64, 3, 128, 3, kSharedTwice>>(),
       MakeKernel<T, kPlain, Tiling<128, 128, 1, 64, 2, kRegisters, 2>>(),
-      MakeKernel<T, kPlain, Tiling<96, 96, 3, 96, 3, kShared>>(),
+      // A third stage would take the room of the near partials, and gain only a percent.
+      MakeKernel<T, kPlain, Tiling<96, 96, 3, 96, 2, kShared>>(),
       // q in registers spares shared memory's bandwidth, and lets the next q load early. Three
       // consumers with 80 keys are 3% faster on long sequences, and as much slower on short ones.
       MakeKernel<T, kPlain, Tiling<128, 128, 2, 128, 2, kRegisters>>(),

@@ -37,18 +37,19 @@ class PageWindow {
   int page_ = -1;
 };
 
-// Brings the first segment's page table into the L2 cache, while the scheduler describes its first
-// task. One warpgroup of each block calls this.
-ATTND_DEVICE void PrefetchPageTable(const LaunchPlan& launch) {
+// Brings the start of the first segment's page table into the L2 cache, while the scheduler
+// describes its first task. One warpgroup of each block calls this.
+ATTND_DEVICE void FetchPageTable(const LaunchPlan& launch) {
   const Segment& segment = launch.inline_segments[0].segment;
   const PageTable& table = segment.page_table;
   if (table.pages == nullptr) return;
   const int64_t entries =
       (segment.sequences.size() - 1) * table.batch_stride + CeilDiv(segment.kv_len, kPageTokens);
   constexpr int kSectorEntries = 32 / sizeof(int32_t);
-  const int entry = (blockIdx.x * kWarpgroupSize + threadIdx.x % kWarpgroupSize) * kSectorEntries;
-  if (entry < entries)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(table.RowOf(segment.sequences.begin) + entry));
+  const int entry = threadIdx.x % kWarpgroupSize * kSectorEntries;
+  const volatile int32_t* const first = table.RowOf(segment.sequences.begin);
+  // The hardware may drop a prefetch, but not a load.
+  [[maybe_unused]] const int32_t page = entry < entries ? first[entry] : 0;
 }
 
 template <typename T>
