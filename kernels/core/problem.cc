@@ -143,7 +143,8 @@ absl::Status CheckDropout(const AttentionOptions& options, const Dimensions& dim
   if (options.dropout > 0 && !options.seed) {
     return Invalid("seed", "nothing", "one with dropout, and the same one in both passes");
   }
-  ATTND_RETURN_IF_ERROR(CheckRange("first_sequence", options.first_sequence, 0, kMaxBatch - dims.batch));
+  ATTND_RETURN_IF_ERROR(
+      CheckRange("first_sequence", options.first_sequence, 0, kMaxBatch - dims.batch));
   return CheckRange("first_head", options.first_head, 0, kMaxHeads - dims.heads);
 }
 

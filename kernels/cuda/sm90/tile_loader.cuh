@@ -104,8 +104,9 @@ ATTND_DEVICE void LoadTiles(const LaunchPlan& launch, Block& block, Ring<kStages
       window.Cover(task, key, key + kKeys - 1);
       Barrier& barrier = ring.AwaitEmpty(use);
       if (ElectLane()) barrier.ArriveExpecting<Tile>();
-        // More copies of this loop's body would not fit the warp's registers.
-#pragma unroll(kBoxKeys == kPageTokens ? 2 : 1)
+      // More copies of this loop's body would not fit the warp's registers.
+      constexpr int kCopies = kBoxKeys == kPageTokens ? 2 : 1;
+#pragma unroll kCopies
       for (int row = 0; row < kKeys; row += kBoxKeys) {
         const int page = window.PageOf(key + row);
         const int token = kBoxKeys == kPageTokens ? 0 : (key + row) % kPageTokens;
