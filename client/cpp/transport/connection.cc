@@ -203,7 +203,7 @@ absl::StatusOr<Reply> Connection::Send(const WireRequest& request, CallOptions o
   const auto stream = [&](const std::shared_ptr<const Link>& link) {
     BorrowedSlices slices(options, deadline.time, buffers());
     Lanes lanes = {LaneLinks(link, lane_count), threads()};
-    return link->Call(deadline, [&](const Link&, grpc::ClientContext& context) {
+    return link->Call(deadline, [&](const Link&, SharedContext& context) {
       absl::StatusOr<Reply> streamed =
           StreamCall(*link, context, request, options, deadline, slices, buffers(), lanes);
       DropLaneLinks(lanes.astray);

@@ -98,8 +98,9 @@ void Link::Prepare(grpc::ClientContext& context, absl::Time deadline) const {
 }
 
 Outcome Link::Call(const Deadline& deadline,
-                   absl::FunctionRef<Outcome(const Link&, grpc::ClientContext&)> call) const {
-  grpc::ClientContext context;
+                   absl::FunctionRef<Outcome(const Link&, SharedContext&)> call) const {
+  const auto owner = std::make_shared<SharedContext>();
+  SharedContext& context = *owner;
   AwaitReconnection(deadline.time);
   Prepare(context, deadline.time);
   const std::stop_callback cancel(deadline.stop, [&] { context.TryCancel(); });

@@ -17,6 +17,9 @@ namespace attnd::client {
 absl::Status FromGrpc(const grpc::Status& status);
 absl::Status FromServer(int code, const std::string& message, const v1::ErrorInfo& info);
 
+// A SharedContext is the context of a call that gRPC may go on using after the caller has left.
+struct SharedContext : grpc::ClientContext, std::enable_shared_from_this<SharedContext> {};
+
 // A gRPC channel, with the credentials that it was made from. It never retries: Connection does
 // that. Thread-safe.
 class Link {
@@ -45,7 +48,7 @@ class Link {
 
   // Makes one gRPC call: runs `call` with a context that is ready for it.
   Outcome Call(const Deadline& deadline,
-               absl::FunctionRef<Outcome(const Link&, grpc::ClientContext&)> call) const;
+               absl::FunctionRef<Outcome(const Link&, SharedContext&)> call) const;
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo(const Deadline& deadline) const;
 
  private:

@@ -1,7 +1,9 @@
 #include "client/cpp/transport/stream_call.h"
 
 #include <atomic>
+#include <chrono>
 #include <stop_token>
+#include <thread>
 #include <utility>
 
 #include "absl/synchronization/notification.h"
@@ -22,20 +24,28 @@ class Stream {
  public:
   using Receive = absl::FunctionRef<absl::Status(const grpc::ByteBuffer&)>;
 
-  Stream(const Link& link, grpc::ClientContext& context, Upload& upload)
+  Stream(const Link& link, SharedContext& context, Upload& upload)
       : context_(context),
         upload_(upload),
-        call_(grpc::GenericStub(link.channel()).PrepareCall(&context, kMethod, &queue_)) {}
+        call_(grpc::GenericStub(link.channel()).PrepareCall(&context, kMethod, queue_.get())) {}
 
+  // gRPC completes no write while the socket is full, even one of a call that has ended. A server
+  // that has stopped reading would so hold the caller past its deadline. A thread of its own waits
+  // for such a write instead.
   ~Stream() {
     if (reading_ || writing_) context_.TryCancel();
-    queue_.Shutdown();
-    void* tag = nullptr;
-    for (bool ok = false; queue_.Next(&tag, &ok);) {
-    }
+    while (reading_) Await();
+    queue_->Shutdown();
+    constexpr std::chrono::milliseconds kPatience{100};
+    if (Drain(*queue_, std::chrono::system_clock::now() + kPatience)) return;
+    std::thread([context = context_.shared_from_this(), queue = std::move(queue_),
+                 call = std::move(call_)]() mutable {
+      Drain(*queue, std::chrono::system_clock::time_point::max());
+      call.reset();  // It lies in memory that the context owns.
+    }).detach();
   }
 
-  // Keeps one read and one write in flight until both directions end. A lane takes no chunk before
+  // Keeps one read and one write in flight until the replies end. A lane takes no chunk before
   // its first reply, since it may be refused.
   absl::Status Run(const v1::AttendStreamRequest& first, Receive receive) {
     bool may_upload = !first.has_join();
@@ -47,11 +57,8 @@ class Stream {
       call_->Read(&message_, &reading_);
     }
     absl::Status verdict;
-    while (reading_ || writing_) {
-      if (const Event event = Await(); event.tag == &writing_) {
-        writing_ = false;
-        closed_ |= !event.ok;
-      } else {
+    while (reading_) {
+      if (const Event event = Await(); event.tag == &reading_) {
         if (event.ok) verdict = receive(message_);
         if (!verdict.ok()) context_.TryCancel();
         reading_ = may_upload = event.ok && verdict.ok();
@@ -63,7 +70,8 @@ class Stream {
     }
     grpc::Status status;
     call_->Finish(&status, this);
-    Await();
+    while (Await().tag != this) {
+    }
     return verdict.ok() ? FromGrpc(status) : verdict;
   }
 
@@ -75,8 +83,21 @@ class Stream {
 
   Event Await() {
     Event event;
-    queue_.Next(&event.tag, &event.ok);
+    queue_->Next(&event.tag, &event.ok);
+    if (event.tag == &reading_) reading_ = false;
+    if (event.tag == &writing_) {
+      writing_ = false;
+      closed_ |= !event.ok;
+    }
     return event;
+  }
+
+  // Returns whether a queue that was shut down has become empty in time.
+  static bool Drain(grpc::CompletionQueue& queue, std::chrono::system_clock::time_point until) {
+    for (Event event;;) {
+      const auto next = queue.AsyncNext(&event.tag, &event.ok, until);
+      if (next != grpc::CompletionQueue::GOT_EVENT) return next == grpc::CompletionQueue::SHUTDOWN;
+    }
   }
 
   // The last message also closes this side. An empty frame of its own would make gRPC 1.51 reset
@@ -89,9 +110,9 @@ class Stream {
     call_->Write(message, options, &writing_);
   }
 
-  grpc::ClientContext& context_;
+  SharedContext& context_;
   Upload& upload_;
-  grpc::CompletionQueue queue_;
+  std::unique_ptr<grpc::CompletionQueue> queue_ = std::make_unique<grpc::CompletionQueue>();
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
   grpc::ByteBuffer message_;
   bool reading_ = false;  // The addresses of these two are the tags of their operations.
@@ -106,7 +127,7 @@ class StreamWithLanes {
   StreamWithLanes(Upload& upload, Download& download, const Deadline& deadline, Lanes& lanes)
       : upload_(upload), download_(download), deadline_(deadline), lanes_(lanes) {}
 
-  absl::StatusOr<Reply> Run(const Link& link, grpc::ClientContext& context,
+  absl::StatusOr<Reply> Run(const Link& link, SharedContext& context,
                             const v1::AttendStreamRequest& header) {
     const std::stop_callback forward(deadline_.stop, [&] { Fail(deadline_.Check()); });
     lanes_.threads.Run(lanes_.links.size() + 1, [&](size_t i) {
@@ -127,8 +148,7 @@ class StreamWithLanes {
   }
 
  private:
-  void RunStream(const Link& link, grpc::ClientContext& context,
-                 const v1::AttendStreamRequest& header) {
+  void RunStream(const Link& link, SharedContext& context, const v1::AttendStreamRequest& header) {
     const std::stop_callback cancel(failed_.get_token(), [&] { context.TryCancel(); });
     const auto tell_lanes = [&] {
       if (!answered_.HasBeenNotified()) answered_.Notify();
@@ -147,7 +167,8 @@ class StreamWithLanes {
   void RunLane(const std::shared_ptr<const Link>& link) {
     answered_.WaitForNotification();
     if (download_.lane_key().empty()) return;
-    grpc::ClientContext context;
+    const auto owner = std::make_shared<SharedContext>();
+    SharedContext& context = *owner;
     link->Prepare(context, deadline_.time);
     std::atomic<bool> joined = false;
     const std::stop_callback cancel(failed_.get_token(), [&] { context.TryCancel(); });
@@ -199,7 +220,7 @@ class StreamWithLanes {
 
 }  // namespace
 
-absl::StatusOr<Reply> StreamCall(const Link& link, grpc::ClientContext& context,
+absl::StatusOr<Reply> StreamCall(const Link& link, SharedContext& context,
                                  const WireRequest& request, const CallOptions& options,
                                  const Deadline& deadline, BorrowedSlices& slices,
                                  BufferPool& buffers, Lanes& lanes) {

@@ -25,7 +25,7 @@ struct Lanes {
 
 // Uploads and downloads at the same time, on the calling thread. Each lane does so on a thread of
 // its own. `slices` must outlive `context`.
-absl::StatusOr<Reply> StreamCall(const Link& link, grpc::ClientContext& context,
+absl::StatusOr<Reply> StreamCall(const Link& link, SharedContext& context,
                                  const WireRequest& request, const CallOptions& options,
                                  const Deadline& deadline, BorrowedSlices& slices,
                                  BufferPool& buffers, Lanes& lanes);
