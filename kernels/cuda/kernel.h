@@ -61,6 +61,9 @@ struct Kernel {
   // and out value_dim at a time, and computes the scores again for each such slice.
   bool wide() const { return head_dim > kMaxTunedHeadDim; }
 
+  // Returns whether this is a fused backward kernel, and not a sweep; see backward/plan.h.
+  bool fused() const { return stage == Stage::kBackward && variant != Variant::kGeneral; }
+
   // Returns whether the blocks stay on their multiprocessors, claim item after item, and load them
   // by TMA.
   bool persistent() const {

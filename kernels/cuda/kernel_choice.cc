@@ -39,8 +39,7 @@ bool SuitsOneConsumer(const Kernel& kernel, const Segment& segment) {
 bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
   if (kernel.small()) return SuitsOneConsumer(kernel, segment);
   // The fused kernel's scratch has whole tiles of rows.
-  const bool fused = kernel.stage == Stage::kBackward && kernel.persistent();
-  return !fused || (segment.q_len >= backward::kBlockRows && segment.kv_len > 0);
+  return !kernel.fused() || (segment.q_len >= backward::kBlockRows && segment.kv_len > 0);
 }
 
 }  // namespace

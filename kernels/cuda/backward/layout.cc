@@ -7,7 +7,7 @@ constexpr int kWarpRows = 16;
 constexpr int kLineFloats = 128 / sizeof(float);
 
 int32_t KeyItemsForEachTile(const Kernel& main) {
-  return main.persistent() || main.head_dim <= kMaxPairedDim ? 1 : 2;
+  return main.fused() || main.head_dim <= kMaxPairedDim ? 1 : 2;
 }
 
 // Returns how many items that own rows each head has.
@@ -15,7 +15,7 @@ int32_t RowBlocks(const Part& part, const Kernel& kernel) {
   const BackwardSegment& segment = part.segment;
   const int32_t q_len = segment.forward.q_len;
   if (kernel.stage == Stage::kBackward)
-    return kernel.persistent() ? 0 : CeilDiv(q_len, kernel.tile_keys);
+    return kernel.fused() ? 0 : CeilDiv(q_len, kernel.tile_keys);
   if (kernel.stage == Stage::kPrepare)
     return segment.keys.begin == 0 ? CeilDiv(q_len, kBlockRows) : 0;
   return segment.keys.end == segment.forward.kv_len && segment.dsinks != nullptr ? 1 : 0;
@@ -39,7 +39,7 @@ int32_t GroupKvHeads(const Segment& segment, const Kernel& kernel, int32_t key_t
 
 Part::Part(const BackwardSegment& of, const Kernel& main) : segment(of) {
   const Segment& forward = of.forward;
-  const bool fused = main.persistent();
+  const bool fused = main.fused();
   const int32_t unit = fused ? main.tile_rows : kWarpRows;
   // A sweep's sums only carry dq from one part to the next.
   const bool has_sums = fused || forward.kv_len > main.tile_keys;
