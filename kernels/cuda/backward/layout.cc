@@ -1,12 +1,18 @@
 #include "kernels/cuda/backward/layout.h"
 
+#include <algorithm>
+
 namespace attnd::gpu::backward {
 namespace {
 
 constexpr int kWarpRows = 16;
 constexpr int kLineFloats = 128 / sizeof(float);
 
-int32_t KeyItemsForEachTile(const Kernel& main) {
+int64_t HeadsFloats(const Scratch& scratch, const Segment& segment) {
+  return scratch.head_floats * segment.batch * segment.heads;
+}
+
+int32_t KeyItemsForEachStrand(const Kernel& main) {
   return main.fused() || main.head_dim <= kMaxPairedDim ? 1 : 2;
 }
 
@@ -22,13 +28,21 @@ int32_t RowBlocks(const Part& part, const Kernel& kernel) {
 }
 
 int32_t KeyTileCount(const Part& part, const Kernel& kernel) {
-  return kernel.stage == Stage::kBackward ? CeilDiv(part.segment.keys.size(), kernel.tile_keys) : 0;
+  const bool has_keys = kernel.stage == Stage::kBackward ||
+                        (kernel.stage == Stage::kFinish && part.strands.count > 1);
+  return has_keys ? CeilDiv(part.segment.keys.size(), kernel.tile_keys) : 0;
 }
 
-// Returns how many KV heads run side by side. With more, fewer items of one head start together and
-// wait for their turns, and long items start sooner. With fewer, more of their rows and sums stay
-// in the L2 cache.
-int32_t GroupKvHeads(const Segment& segment, const Kernel& kernel, int32_t key_tiles,
+// Returns what Plan::key_items holds.
+int64_t CountKeyItems(const Part& part, const Kernel& kernel) {
+  return int64_t{part.segment.sequences.size()} * part.segment.forward.kv_heads *
+         KeyTileCount(part, kernel) * (kernel.stage == Stage::kBackward ? part.strands.count : 1);
+}
+
+// Returns how many strands run side by side, each with all its tiles of keys. With more, fewer
+// items of one strand start together and wait for their turns, and long items start sooner. With
+// fewer, more of their rows and sums stay in the L2 cache.
+int32_t GroupStrands(const Segment& segment, const Kernel& kernel, int32_t key_tiles,
                      const GpuSize& gpu) {
   const bool even = segment.scoring.band.upper >= segment.kv_len - 1;
   const int32_t items = gpu.multiprocessors * (even ? 1 : 3) / (kernel.head_dim > 64 ? 2 : 1);
@@ -50,32 +64,41 @@ Part::Part(const BackwardSegment& of, const Kernel& main) : segment(of) {
   const int32_t counts = fused ? scratch.BlocksIn(scratch.padded_rows) : 0;
   scratch.head_floats = int64_t{scratch.padded_rows} * (scratch.sum_columns + kTerms) +
                         int64_t{CeilDiv(counts, kLineFloats)} * kLineFloats;
+  if (strands.count == 1) return;
+  // This leaves room for the head dims that Repack() pads.
+  strands.key_floats = (CeilDiv(forward.head_dim, 16) + CeilDiv(forward.value_dim, 16)) * 16;
+  if (scratch.data != nullptr) strands.partials = scratch.data + HeadsFloats(scratch, forward);
 }
 
 int64_t Part::ScratchBytes() const {
-  return scratch.head_floats * segment.forward.batch * segment.forward.heads *
-         int64_t{sizeof(float)};
+  const Segment& s = segment.forward;
+  const int64_t partials = int64_t{s.batch} * s.kv_heads * strands.count * s.kv_len;
+  const int64_t lines = CeilDiv<int64_t>(partials * strands.key_floats, kLineFloats);
+  return (HeadsFloats(scratch, s) + lines * kLineFloats) * int64_t{sizeof(float)};
 }
 
 int64_t Part::MostItems(const Kernel& main) const {
   const Segment& s = segment.forward;
   const int64_t row_blocks = 1 + s.q_len / Min(kBlockRows, main.tile_keys);
-  const int64_t key_tiles = CeilDiv(s.kv_len, main.tile_keys);
-  return s.batch * (s.heads * row_blocks + s.kv_heads * key_tiles * KeyItemsForEachTile(main));
+  const int64_t key_items =
+      int64_t{CeilDiv(s.kv_len, main.tile_keys)} * strands.count * KeyItemsForEachStrand(main) +
+      (strands.count > 1 ? CeilDiv(s.kv_len, kFinishKeys) : 0);
+  return s.batch * (s.heads * row_blocks + s.kv_heads * key_items);
 }
 
 int64_t CountItems(const Part& part, const Kernel& kernel) {
   const Segment& s = part.segment.forward;
-  return part.segment.sequences.size() *
-         (int64_t{s.heads} * RowBlocks(part, kernel) +
-          int64_t{s.kv_heads} * KeyTileCount(part, kernel) * KeyItemsForEachTile(kernel));
+  return int64_t{part.segment.sequences.size()} * s.heads * RowBlocks(part, kernel) +
+         CountKeyItems(part, kernel) *
+             (kernel.stage == Stage::kBackward ? KeyItemsForEachStrand(kernel) : 1);
 }
 
 int64_t LongestItem(const Part& part, const Kernel& kernel) {
   const Segment& s = part.segment.forward;
   const Range keys = part.segment.keys;
   const Range first_keys = {keys.begin, keys.begin + kernel.tile_keys};
-  return int64_t{s.heads / s.kv_heads} * VisitingRows(s.scoring.band, first_keys, s.q_len).size();
+  return int64_t{s.heads / s.kv_heads} * VisitingRows(s.scoring.band, first_keys, s.q_len).size() /
+         part.strands.count;
 }
 
 Plan LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, const GpuSize& gpu) {
@@ -98,8 +121,9 @@ Plan LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, c
   plan.keys = segment.keys;
   plan.deterministic = segment.deterministic;
   plan.key_tiles = KeyTileCount(part, kernel);
-  plan.key_items = segment.sequences.size() * forward.kv_heads * plan.key_tiles;
-  plan.group_kv_heads = GroupKvHeads(forward, kernel, plan.key_tiles, gpu);
+  plan.key_items = static_cast<int32_t>(CountKeyItems(part, kernel));
+  plan.strands = part.strands;
+  plan.group_strands = GroupStrands(forward, kernel, plan.key_tiles, gpu);
   return plan;
 }
 

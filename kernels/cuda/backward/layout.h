@@ -23,6 +23,7 @@ struct Part {
 
   BackwardSegment segment;
   Scratch scratch;
+  Strands strands;  // Their partial results follow the rest of the scratch.
 };
 
 // These do what their namesakes in plan/layout.h do, with the kernel of any stage. A stage may have

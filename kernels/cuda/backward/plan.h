@@ -2,7 +2,8 @@
 //
 // The pass has three stages. *Prepare* finds each row's terms. The main stage has a *key item* for
 // each tile of keys of each KV head, which keeps dk and dv in registers and visits the rows that
-// see it. *Finish* sums the sinks' gradient, where there are sinks. There are two main kernels:
+// see it. *Finish* sums the sinks' gradient, and the partial results of Strands. There are two main
+// kernels:
 //
 //   fused  Each key item also adds its share of dq to sums in the scratch, and the last to do so
 //          writes dq: five matrix products.
@@ -75,6 +76,25 @@ struct Scratch {
   }
 };
 
+// Few keys would make too few key items to fill a GPU. So the visits to each tile of keys may be
+// dealt out in rotation to several key items, its *strands*. Each strand writes its dk and dv in
+// float32, and Finish adds them up in order. The count follows from the shape of one sequence and
+// one KV head, so no bit depends on the others.
+struct Strands {
+  int32_t count = 1;
+  int32_t key_floats = 0;     // A key's partial result is its dk, and then its dv.
+  float* partials = nullptr;  // They lie as [sequence, KV head, strand, key], if count > 1.
+
+  ATTND_HOST_DEVICE float* Partial(const Segment& segment, int32_t sequence, int32_t kv_head,
+                                   int32_t strand, int32_t key) const {
+    const int64_t head = int64_t{sequence} * segment.kv_heads + kv_head;
+    return partials + ((head * count + strand) * segment.kv_len + key) * key_floats;
+  }
+};
+
+// An item of Finish adds up the strands of this many keys.
+inline constexpr int kFinishKeys = 4;
+
 // A Turn is an item's place among all the items that visit a tile of rows, over all parts.
 struct Turn {
   int32_t number;
@@ -82,7 +102,7 @@ struct Turn {
 };
 
 // A Plan describes one part in a backward launch. Its `segment` has all rows, and the part's
-// sequences. In a sweep, the key items come before the other items.
+// sequences. In a sweep and in Finish, the key items come before the other items.
 struct Plan : SegmentPlan {
   CUtensorMap dout_map;
   InputView dout;
@@ -91,10 +111,11 @@ struct Plan : SegmentPlan {
   Scratch scratch;
   Range keys;
   bool deterministic;
-  int32_t key_tiles;       // `keys` has this many tiles.
-  int32_t key_items;       // If dk and dv have separate items, this counts those of one gradient.
-  int32_t group_kv_heads;  // This is to the key items what group_heads is to the others.
+  int32_t key_tiles;      // `keys` has this many tiles.
+  int32_t key_items;      // If dk and dv have separate items, this counts those of one gradient.
+  int32_t group_strands;  // This is to the key items what group_heads is to the others.
   InputView dlse;
+  Strands strands;
 
   // Returns the whole scale, by which dq and dk are multiplied.
   ATTND_HOST_DEVICE float scale() const { return segment.scoring.scale * q_factor; }
@@ -110,11 +131,13 @@ struct KeyItem {
   const Plan* plan;
   int32_t sequence, kv_head;
   Range heads;
-  Range tiles;  // These are tiles of rows.
+  Visit first;
+  Visit stride;  // This leads from one visit to the next, by as many heads as there are strands.
   int32_t steps;
-  // If this is set, no row sees these keys. The item then visits the first rows, which are wholly
-  // masked.
+  // If this is set, none of the strand's rows sees these keys. The item then visits the first rows,
+  // and a kv_len of 0 masks them wholly.
   bool unseen;
+  bool partial;  // If this is set, `dk` and `dv` are the strand's partial results, in float32.
   bool deterministic;
   Band band;
   int32_t q_len, kv_len;
@@ -129,16 +152,18 @@ struct KeyItem {
   // The last rows come first, and all heads before the next rows. Under a causal mask each item's
   // steps are then the first steps of the item before it, so it never has to wait for its turn
   // long.
-  ATTND_HOST_DEVICE Visit First() const { return {tiles.end - 1, heads.begin}; }
+  ATTND_HOST_DEVICE Visit First() const { return first; }
   ATTND_HOST_DEVICE Visit After(Visit visit) const {
-    return visit.head + 1 < heads.end ? Visit{visit.tile, visit.head + 1}
-                                      : Visit{visit.tile - 1, heads.begin};
+    const Visit next = {visit.tile - stride.tile, visit.head + stride.head};
+    return next.head < heads.end ? next : Visit{next.tile - 1, next.head - heads.size()};
   }
 
   // Returns the visit that `step` calls of After() would reach.
   ATTND_HOST_DEVICE Visit At(int32_t step) const {
-    if (heads.size() == 1) return {tiles.end - 1 - step, heads.begin};
-    return {tiles.end - 1 - step / heads.size(), heads.begin + step % heads.size()};
+    const int32_t tile = first.tile - step * stride.tile;
+    if (stride.head == 0) return {tile, first.head};
+    const int32_t head = first.head - heads.begin + step * stride.head;
+    return {tile - head / heads.size(), heads.begin + head % heads.size()};
   }
 
   // Returns the tiles of rows that are whole, and see all of `some` keys. They need no mask.
@@ -163,16 +188,25 @@ struct KeyItem {
 ATTND_HOST_DEVICE void DescribeKeys(const Plan& plan, int32_t index, int32_t tile_rows,
                                     int32_t tile_keys, KeyItem& item) {
   const Segment& segment = plan.segment;
-  const auto [sequence, kv_head, from_last] =
-      ItemPlace::Of(plan.key_items - 1 - index, segment.sequences, segment.kv_heads,
-                    plan.group_kv_heads, plan.key_tiles);
+  const int32_t strands = plan.strands.count;
+  const auto [sequence, head_strand, from_last] =
+      ItemPlace::Of(plan.key_items - 1 - index, segment.sequences, segment.kv_heads * strands,
+                    plan.group_strands, plan.key_tiles);
+  const int32_t kv_head = head_strand / strands, strand = head_strand % strands;
   const int32_t key = plan.keys.begin + (plan.key_tiles - 1 - from_last) * tile_keys;
   const Range keys = {key, Min(key + tile_keys, plan.keys.end)};
   item.plan = &plan;
   item.sequence = sequence;
   item.kv_head = kv_head;
-  item.dk = OutputRows::Of(plan.dk, segment.dtype, sequence, keys, kv_head, segment.head_dim);
-  item.dv = OutputRows::Of(plan.dv, segment.dtype, sequence, keys, kv_head, segment.value_dim);
+  item.partial = strands > 1;
+  if (strands > 1) {
+    float* const partial = plan.strands.Partial(segment, sequence, kv_head, strand, key);
+    item.dk = {keys, segment.head_dim, partial, plan.strands.key_floats};
+    item.dv = {keys, segment.value_dim, partial + segment.head_dim, plan.strands.key_floats};
+  } else {
+    item.dk = OutputRows::Of(plan.dk, segment.dtype, sequence, keys, kv_head, segment.head_dim);
+    item.dv = OutputRows::Of(plan.dv, segment.dtype, sequence, keys, kv_head, segment.value_dim);
+  }
   item.dq = OutputRows::Of(plan.dq, segment.dtype, sequence, segment.rows, 0, segment.head_dim);
   item.dq_head_stride = plan.dq.head_stride;
   item.scratch = plan.scratch.OfSequence(sequence, segment.heads);
@@ -181,14 +215,21 @@ ATTND_HOST_DEVICE void DescribeKeys(const Plan& plan, int32_t index, int32_t til
   item.deterministic = plan.deterministic;
   item.band = segment.scoring.band;
   item.q_len = segment.q_len;
-  item.kv_len = segment.kv_len;
   item.scale = segment.scoring.scale;
   item.q_factor = plan.q_factor;
+
+  // All visits of a KV head are numbered backwards, from the last head of the first tile. Visit n
+  // belongs to strand n % strands under every tile of keys, so a strand waits for no other.
   const Range rows = VisitingRows(item.band, keys, item.q_len);
-  item.unseen = rows.empty();
-  item.tiles =
-      item.unseen ? Range{0, 1} : Range{rows.begin / tile_rows, CeilDiv(rows.end, tile_rows)};
-  item.steps = item.unseen ? 1 : item.tiles.size() * ratio;
+  const auto own_before = [&](int32_t tile) { return CeilDiv(tile * ratio - strand, strands); };
+  const int32_t end = own_before(CeilDiv(rows.end, tile_rows));
+  const int32_t steps = rows.empty() ? 0 : end - own_before(rows.begin / tile_rows);
+  const int32_t first = steps == 0 ? 0 : (end - 1) * strands + strand;
+  item.first = {first / ratio, item.heads.end - 1 - first % ratio};
+  item.stride = {strands / ratio, strands % ratio};
+  item.steps = Max(1, steps);
+  item.unseen = steps == 0;
+  item.kv_len = steps == 0 ? 0 : segment.kv_len;
 }
 
 }  // namespace attnd::gpu::backward

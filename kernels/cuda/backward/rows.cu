@@ -19,9 +19,9 @@ Kernel MakePrepare() {
 
 template <typename T>
 void AddRowKernels(std::vector<Kernel>& to) {
-  to.insert(to.end(),
-            {MakePrepare<T, 64>(), MakePrepare<T, 128>(), MakePrepare<T, 256>(),
-             MakeKernel<T, Family::kSm80, Finish, 1>(Stage::kFinish, 256, kBlockRows, 1)});
+  to.insert(to.end(), {MakePrepare<T, 64>(), MakePrepare<T, 128>(), MakePrepare<T, 256>(),
+                       MakeKernel<T, Family::kSm80, Finish<T>, 1>(Stage::kFinish, 256, kBlockRows,
+                                                                  kFinishKeys)});
 }
 
 }  // namespace

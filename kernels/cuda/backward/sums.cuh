@@ -1,11 +1,15 @@
-// These functions move a warp's sums of dq to memory and back, in the order of its registers. That
-// rules out bank conflicts and partial sectors. The sums take 16 * kColumns floats.
+// These functions move a warp's gradients between its registers and memory.
 #pragma once
 
+#include <type_traits>
+
+#include "kernels/cuda/tile/epilogue.cuh"
 #include "kernels/cuda/tile/fragment.cuh"
 
 namespace attnd::gpu::backward {
 
+// The sums of dq lie in the order of the registers, which rules out bank conflicts and partial
+// sectors. They take 16 * kColumns floats.
 template <int kColumns>
 ATTND_DEVICE void StoreSums(const Accumulator<kColumns>& sums, float* to) {
 #pragma unroll
@@ -21,6 +25,28 @@ ATTND_DEVICE void LoadSums(const float* from, Accumulator<kColumns>& sums) {
   for (int i = 0; i < kColumns / 2; i += 4) {
     const float4 four = reinterpret_cast<const float4*>(from + i * kWarpSize)[Lane()];
     sums.x[i] = four.x, sums.x[i + 1] = four.y, sums.x[i + 2] = four.z, sums.x[i + 3] = four.w;
+  }
+}
+
+// Writes `sums` times `factor` to the keys from `row` of a KeyItem's dk or dv. `partial` is the
+// item's.
+template <typename T, int kColumns>
+ATTND_DEVICE void StoreKeyGradient(const OutputRows& rows, bool partial, int row,
+                                   const Accumulator<kColumns>& sums, float factor) {
+  if (std::is_same_v<T, float> || !partial) {
+    StoreOutput<T>(rows, row, sums, {{factor, factor}});
+    return;
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int columns = rows.OutputColumns(row + LaneRow(half));
+    float* const to = rows.Output<float>(row + LaneRow(half)) + LaneColumn();
+#pragma unroll
+    for (int i = 0; i < sums.kPerRow; i += 2) {
+      if (sums.Column(i) >= columns) continue;
+      *reinterpret_cast<float2*>(to + sums.Column(i)) = {sums.at(half, i) * factor,
+                                                         sums.at(half, i + 1) * factor};
+    }
   }
 }
 

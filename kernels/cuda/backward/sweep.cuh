@@ -191,8 +191,8 @@ class Sweep {
       if constexpr (kDk) AddProduct(dk, ds, stages_[step % kStages].x);
     });
 
-    if constexpr (kDk) StoreOutput<T>(item.dk, row, dk[0], {{plan.scale(), plan.scale()}});
-    if constexpr (kDv) StoreOutput<T>(item.dv, row, dv[0], {{1, 1}});
+    if constexpr (kDk) StoreKeyGradient<T>(item.dk, item.partial, row, dk[0], plan.scale());
+    if constexpr (kDv) StoreKeyGradient<T>(item.dv, item.partial, row, dv[0], 1);
   }
 
   // Loads the own side from `token`, and then for each step calls load(step, stage) and later

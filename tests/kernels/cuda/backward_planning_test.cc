@@ -42,10 +42,14 @@ void ForRandomKeyItems(Check check) {
                            .sink_tokens = random.Between(0, 12)});
     const int32_t kv_len = segment.forward.kv_len;
     const auto cut = static_cast<int32_t>(random.Between(0, kv_len / 8) * 8);
+    const auto strands = static_cast<int32_t>(seed % 2 == 0 ? 1 : random.Between(2, 7));
+    std::vector<float> partials(size_t{40} * 3 * 3 * 7 + 256);
     std::vector<KeyItem> items;
     for (const Range keys : {Range{0, cut}, Range{cut, kv_len}}) {
       segment.keys = keys;
-      const Plan plan = LayOutSegment(Part(segment, kTinyFused), kTinyFused, 0,
+      Part part(segment, kTinyFused);
+      part.strands = {.count = strands, .key_floats = 1, .partials = partials.data()};
+      const Plan plan = LayOutSegment(part, kTinyFused, 0,
                                       {.multiprocessors = static_cast<int>(random.Between(1, 9))});
       for (int index = 0; index < plan.items.end; ++index) {
         DescribeKeys(plan, index, kTinyFused.tile_rows, kTinyFused.tile_keys, items.emplace_back());
@@ -75,14 +79,16 @@ TEST(KeyItems, VisitEachVisiblePairOnceAndLeaveNoHiddenOneUnmasked) {
         for (int row = 4 * at.tile; row < 4 * at.tile + 4; ++row) {
           for (int key = whole_tile.begin; key < whole_tile.end; ++key) {
             const bool visible =
-                row < segment.q_len && key < segment.kv_len && item.band.Visible(row, key);
+                row < segment.q_len && key < item.kv_len && item.band.Visible(row, key);
             ASSERT_TRUE(visible || !item.UnmaskedTiles(whole_tile, 4).contains(at.tile));
             pairs += visible ? 1 : 0;
           }
         }
       });
     }
-    EXPECT_EQ(keys, segment.batch * segment.kv_heads * segment.kv_len);
+    const auto [tiles, heads] = items[0].stride;
+    const int strands = tiles * items[0].heads.size() + heads;
+    EXPECT_EQ(keys, segment.batch * segment.kv_heads * segment.kv_len * strands);
     EXPECT_EQ(pairs, int64_t{segment.batch} * segment.heads *
                          VisiblePairs(segment.scoring.band, {0, segment.q_len}, segment.kv_len));
   });

@@ -35,9 +35,8 @@ class FusedConsumer {
         AddGradients(item, n > 0);
       }
       block_.k_ring.Release(item_);
-      const float scale = item.scale * item.q_factor;
-      StoreOutput<T>(item.dv, row_, dv_, {{1, 1}});
-      StoreOutput<T>(item.dk, row_, dk_, {{scale, scale}});
+      StoreKeyGradient<T>(item.dv, item.partial, row_, dv_, 1);
+      StoreKeyGradient<T>(item.dk, item.partial, row_, dk_, item.scale * item.q_factor);
     }
   }
 
