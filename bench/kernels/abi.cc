@@ -68,7 +68,8 @@ struct Call {
   // Unless this is null, each sequence is a segment with this many keys, as a step on its own cache
   // is.
   const int64_t* kv_lens;
-  double dropout;  // Its seed is 0.
+  double dropout;                     // Its seed is 0.
+  const float *page_scales, *scales;  // These are for FP8; see Buffers.
 };
 
 absl::StatusOr<Problem> MakeProblem(const Call& call) {
@@ -106,7 +107,9 @@ Buffers BuffersOf(const Call& call) {
           .lse = call.lse,
           .page_table = {call.page_table, CeilDiv<int64_t>(call.kv_len, kPageTokens),
                          static_cast<int32_t>(pool_pages), call.host_page_table},
-          .page_stride_bytes = kPageStrideBytes};
+          .page_stride_bytes = kPageStrideBytes,
+          .page_scales = call.page_scales,
+          .scales = call.scales};
 }
 
 // Keeps one engine for each `key`, to the end of the process.

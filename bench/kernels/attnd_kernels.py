@@ -57,6 +57,7 @@ class _Call(ctypes.Structure):
         *((name, _Array) for name in ("bias", "mask")),
         *((name, ctypes.c_void_p) for name in ("host_page_table", "kv_lens")),
         ("dropout", ctypes.c_double),
+        *((name, ctypes.c_void_p) for name in ("page_scales", "scales")),
     )
 
 
@@ -98,15 +99,28 @@ def _library() -> ctypes.CDLL:
     raise SystemExit("libattnd_bench.so is missing: run cmake --build build --target attnd_bench")
 
 
+def _quantized(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the codes and the scales that an FP8 cache keeps of rows that are not all zeros."""
+    scales = (x.abs().amax(-1, keepdim=True).double() / 448).log2().ceil().exp2().float()
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
 def _shuffled_pages(
-    k: torch.Tensor, v: torch.Tensor, forks: Forks | None
+    k: torch.Tensor, v: torch.Tensor, forks: Forks | None, fp8: bool
 ) -> dict[str, torch.Tensor]:
-    """Copies k and v to pages as the server lays them out: the rows of k, and then those of v."""
+    """Copies k and v to pages as the server lays them out: k, then v, then any scales."""
     pages = k.shape[0] * k.shape[1] // _PAGE_TOKENS
     order = torch.randperm(pages, device=k.device)
-    pool = torch.cat([k.view(pages, -1), v.view(pages, -1)], dim=1)[order]
+    parts = [k, v]
+    if fp8:
+        (k_codes, k_scales), (v_codes, v_scales) = _quantized(k), _quantized(v)
+        parts = [k_codes, v_codes, k_scales, v_scales]
+    parts = [part.view(pages, -1).view(torch.uint8) for part in parts]
+    pool = torch.cat(parts, dim=1)[order]
     table = (order.argsort() * (pool[0].nbytes // _PAGE_STRIDE_BYTES)).int().view(len(k), -1)
-    tensors = {"k": pool, "v": pool[:, k.numel() // pages :], "page_table": table}
+    tensors = {"k": pool, "v": pool[:, parts[0].shape[1] :], "page_table": table}
+    if fp8:
+        tensors["page_scales"] = tensors["v"][:, parts[1].shape[1] :]
     if forks:
         shared = forks.shared_keys // _PAGE_TOKENS
         table[1:, :shared] = table[0, :shared]
@@ -128,6 +142,7 @@ def prepare(
     bias: torch.Tensor | None = None,
     mask: torch.Tensor | None = None,
     paged: bool = False,
+    fp8: bool = False,
     forks: Forks | None = None,
     threads: int = 1,
     dout: torch.Tensor | None = None,
@@ -140,16 +155,23 @@ def prepare(
     The tensors are contiguous and [batch, length, heads, dim], or without the batch axis where
     `cu_seqlens` is given. `backend` is "cpu", "cuda" or "cuda_portable". With `paged`, k and v are
     copied to shuffled pages first; their length is then a multiple of 64. `forks` needs that.
+    With `fp8` the pages are FP8, or else all three tensors are.
     """
     if not all(tensor.is_contiguous() for tensor in (q, k, v)):
         raise ValueError("q, k and v must be contiguous")
     out = q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     scratch_bytes = _SCRATCH_BYTES + (0 if dout is None else 8 * q.numel())
+    if fp8 and not paged:
+        scratch_bytes += q.nbytes + k.nbytes + v.nbytes
+        q, k, v = (tensor.to(torch.float8_e4m3fn) for tensor in (q, k, v))
+        out = out.bfloat16()
     scratch = q.new_empty(scratch_bytes, dtype=torch.uint8)
     tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "scratch": scratch}
     if paged:
-        tensors |= _shuffled_pages(k, v, forks)
+        tensors |= _shuffled_pages(k, v, forks, fp8)
+    elif fp8:
+        tensors["scales"] = lse.new_ones(3, k.shape[-2])
     call = _Call(
         backend=backend.encode(),
         dtype=str(q.dtype).removeprefix("torch.").encode(),

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import torch
 
@@ -36,6 +37,7 @@ class Cell:
     mask: Callable[["Cell"], torch.Tensor] | None = None
     shared_keys: int = 0  # The sequences are forks of one cache with this many keys.
     backward: bool = False
+    fp8: Literal["pages", "request"] | None = None
 
     def flops(self) -> float:
         """Returns the FLOPs of the scores that the causal flag and the window leave visible."""
@@ -63,7 +65,8 @@ class Cell:
         rows = (batch, self.queries) if self.queries else keys
 
         def normal(rows: tuple[int, ...], heads: int, dim: int) -> torch.Tensor:
-            return torch.randn(*rows, heads, dim, dtype=dtype, device="cuda")
+            x = torch.randn(*rows, heads, dim, dtype=dtype, device="cuda")
+            return x.to(torch.float8_e4m3fn).to(dtype) if self.fp8 else x
 
         return Inputs(
             q=normal(rows, self.heads, self.head_dim).mul_(self.q_gain),
@@ -78,6 +81,7 @@ class Cell:
             mask=self.mask(self) if self.mask else None,
             forks=Forks(self.shared_keys, self.lengths) if self.shared_keys else None,
             dout=normal(rows, self.heads, self.value_dim) if self.backward else None,
+            fp8=self.fp8,
         )
 
 
@@ -205,9 +209,19 @@ DROPOUT = [
     for cell in GRID
     if cell.head_dim <= 128
 ]
+FP8_DECODE, FP8_EXTEND = (
+    [dataclasses.replace(cell, name=f"fp8 {cell.name}", fp8="pages") for cell in some]
+    for some in (DECODE[1:], EXTEND)
+)
+FP8_GRID = [
+    dataclasses.replace(cell, name=f"fp8 {cell.name}", fp8="request")
+    for cell in GRID
+    if cell.head_dim >= 128 and cell.lengths[0] >= 4096
+]
 CELLS = [
     *(*GRID, *OTHER_DIMS, RAGGED, *DECODE, *EXTEND, *MODELS, *PEAKED, ONE_FORK, *FORKS),
     *(WINDOW, SOFTCAP, SOFTCAP_REACHED, UNMASKED, PADDING, BIAS, BLOCKS),
     *(*BACKWARD_GRID, backward(PADDING), backward(BLOCKS)),
     *(*DROPOUT, *map(backward, DROPOUT)),
+    *(*FP8_DECODE, *FP8_EXTEND, *FP8_GRID),
 ]

@@ -96,7 +96,9 @@ def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...], b
         pairs += [(results[n][-1, :, -1], exact) for n, exact in enumerate(gradients)]
         for got, exact in pairs:
             error = float((got - exact).norm() / exact.norm())
-            if error > torch.finfo(got.dtype).eps:
+            # A peer rounds the weights of an FP8 request to FP8.
+            rounded_to = torch.float8_e4m3fn if cell.fp8 and not is_ours else got.dtype
+            if error > torch.finfo(rounded_to).eps:
                 raise RuntimeError(f"{name} on {cell.name}: wrong by {error:.2g} of the norm")
 
     return check

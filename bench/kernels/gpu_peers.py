@@ -6,7 +6,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -38,6 +38,8 @@ class Inputs:
     mask: torch.Tensor | None = None
     forks: attnd_kernels.Forks | None = None
     dout: torch.Tensor | None = None  # If this is set, the backward pass is timed.
+    # This says what attnd and FA3 take in FP8. The tensors then hold values that FP8 has.
+    fp8: Literal["pages", "request"] | None = None
 
     @property
     def plain(self) -> bool:
@@ -67,7 +69,8 @@ def _ours(backend: str, x: Inputs, paged: bool = False, **options: Any) -> Run:
         mask=x.mask,
         forks=x.forks,
         dout=x.dout,
-        paged=paged or x.forks is not None,
+        paged=paged or x.forks is not None or x.fp8 == "pages",
+        fp8=x.fp8 is not None,
         **options,
     )
 
@@ -75,7 +78,9 @@ def _ours(backend: str, x: Inputs, paged: bool = False, **options: Any) -> Run:
 def _paged(x: Inputs) -> Run | None:
     if x.cu_seqlens or x.k.shape[1] % 64 or x.dout is not None or not x.plain:
         return None
-    return _ours("cuda", x, paged=True)
+    if x.fp8 == "request":
+        return None
+    return _ours("cuda", dataclasses.replace(x, fp8=None), paged=True)
 
 
 def _any_order(x: Inputs) -> Run | None:
@@ -84,6 +89,8 @@ def _any_order(x: Inputs) -> Run | None:
 
 def _peer(make: Callable[[Inputs], Forward | None], x: Inputs) -> Run | None:
     """Returns a peer's run. Its backward pass is what autograd runs for its forward pass."""
+    if x.fp8 and (x.fp8, make) != ("request", _fa3):
+        return None
     if x.dout is None:
         forward = make(x)
         return forward and (lambda: (forward(),))
@@ -156,6 +163,9 @@ def _fa3(x: Inputs) -> Forward | None:
         return None
     if x.cu_seqlens:
         return functools.partial(fa3.flash_attn_varlen_func, *x.varlen_arguments(), causal=x.causal)
+    if x.fp8:  # Its cells fill the GPU without splits.
+        qkv = [tensor.to(torch.float8_e4m3fn) for tensor in (x.q, x.k, x.v)]
+        return functools.partial(fa3.flash_attn_func, *qkv, causal=x.causal, num_splits=1)
     # With num_splits 0 it chooses for itself, as it does whether to pack the heads.
     return functools.partial(fa3.flash_attn_func, x.q, x.k, x.v, causal=x.causal, num_splits=0)
 

@@ -1,5 +1,6 @@
 set(hopper_sources
   sm90/bfloat16.cu sm90/float16.cu
+  sm90/fp8/bfloat16.cu sm90/fp8/float16.cu
   backward/sm90/bfloat16.cu backward/sm90/float16.cu)
 set(portable_sources
   byte_copy.cu quantize.cu row_copy.cu

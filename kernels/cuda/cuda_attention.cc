@@ -65,7 +65,7 @@ class CudaAttentionImpl final : public CudaAttention {
     return KernelPlan{.name = kernel->name.c_str(),
                       .tile_rows = kernel->tile_rows,
                       .tile_keys = kernel->tile_keys,
-                      .scratch_bytes = RepackBytes(segment),
+                      .scratch_bytes = RepackBytes(segment, *kernel),
                       .workspace_bytes = int64_t{sizeof(SegmentPlan)} +
                                          WorkspaceBytes(segment, *kernel, launcher_->gpu())};
   }
@@ -76,9 +76,9 @@ class CudaAttentionImpl final : public CudaAttention {
       if (segment.sequences.empty() || segment.rows.empty()) continue;
       ATTND_ASSIGN_OR_RETURN(const Kernel* kernel, Choose(segment));
       ATTND_RETURN_IF_ERROR(CheckPart(segment, kernel->tile_rows));
-      if (segment.scratch == nullptr && RepackBytes(segment) > 0)
-        return NoScratch(RepackBytes(segment));
-      AddInSlices(Repack(segment, kernel->tile_keys, queue.before, queue.after), *kernel,
+      if (segment.scratch == nullptr && RepackBytes(segment, *kernel) > 0)
+        return NoScratch(RepackBytes(segment, *kernel));
+      AddInSlices(Repack(segment, *kernel, queue.before, queue.after), *kernel,
                   queue.launches[{Stage::kForward, kernel}]);
     }
     return Start(std::move(queue));

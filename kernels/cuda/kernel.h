@@ -48,6 +48,7 @@ struct Kernel {
   int shared_bytes;
   int resident_blocks = 1;  // This many blocks fit one multiprocessor.
   bool fp8 = false;         // The kernel reads K and V from pages of FP8, and nothing else.
+  bool fp8_scores = false;  // The kernel takes only FP8 requests, and computes q k^T in FP8.
   std::string name = DefaultName();  // An example is "sm90_bfloat16_d128".
 
   std::string DefaultName() const;
@@ -75,6 +76,8 @@ struct Kernel {
 // file of its own, so that they build in parallel.
 std::vector<Kernel> Sm90BFloat16Kernels();
 std::vector<Kernel> Sm90Float16Kernels();
+std::vector<Kernel> Sm90BFloat16Fp8Kernels();
+std::vector<Kernel> Sm90Float16Fp8Kernels();
 std::vector<Kernel> Sm80BFloat16Kernels();
 std::vector<Kernel> Sm80Float16Kernels();
 std::vector<Kernel> Sm80Float32Kernels();

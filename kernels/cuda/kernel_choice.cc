@@ -42,30 +42,42 @@ bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
   return !kernel.fused() || (segment.q_len >= backward::kBlockRows && segment.kv_len > 0);
 }
 
+// A kernel with FP8 scores is quicker than widening, unless it pads v to twice its columns.
+bool SuitsFp8(const Kernel& kernel, const Segment& segment) {
+  if (!kernel.fp8_scores) return kernel.fp8 == ReadsFp8InPlace(segment);
+  return segment.q_dtype() == DType::kFloat8E4M3 && 2 * segment.value_dim > kernel.value_dim;
+}
+
 }  // namespace
 
 std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
   constexpr const char* kVariants[] = {"", "_masked", "_dropout", "_general"};
-  return absl::StrCat(
-      kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)], Name(dtype), "_d",
-      head_dim, value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
-      kVariants[static_cast<int>(variant)], fp8 ? "_fp8" : "", small() ? "_small" : "");
+  return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)],
+                      Name(dtype), "_d", head_dim,
+                      value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
+                      kVariants[static_cast<int>(variant)],
+                      fp8          ? "_fp8"
+                      : fp8_scores ? "_fp8_scores"
+                                   : "",
+                      small() ? "_small" : "");
 }
 
 std::vector<const Kernel*> KernelsFor(Family newest) {
   static const auto& lists = *new std::vector<std::vector<Kernel>>{
-      Sm90BFloat16Kernels(),        Sm90Float16Kernels(),          Sm80BFloat16Kernels(),
-      Sm80Float16Kernels(),         Sm80Float32Kernels(),          Sm90BFloat16BackwardKernels(),
-      Sm90Float16BackwardKernels(), Sm80BFloat16BackwardKernels(), Sm80Float16BackwardKernels(),
-      Sm80Float32BackwardKernels(), PrepareAndFinishKernels()};
+      Sm90BFloat16Fp8Kernels(),      Sm90Float16Fp8Kernels(),       Sm90BFloat16Kernels(),
+      Sm90Float16Kernels(),          Sm80BFloat16Kernels(),         Sm80Float16Kernels(),
+      Sm80Float32Kernels(),          Sm90BFloat16BackwardKernels(), Sm90Float16BackwardKernels(),
+      Sm80BFloat16BackwardKernels(), Sm80Float16BackwardKernels(),  Sm80Float32BackwardKernels(),
+      PrepareAndFinishKernels()};
   std::vector<const Kernel*> kernels;
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {
-      // Hopper's own tensor core instructions have no float32. Nor has it kernels for FP8 or wide
-      // heads.
-      const bool everywhere = kernel.dtype == DType::kFloat32 || kernel.fp8 || kernel.wide() ||
+      // Hopper's own tensor core instructions have no float32. Nor has it kernels for wide heads,
+      // or for FP8 pages with every option.
+      const bool everywhere = kernel.dtype == DType::kFloat32 ||
+                              (kernel.fp8 && kernel.family == Family::kSm80) || kernel.wide() ||
                               kernel.stage == Stage::kPrepare || kernel.stage == Stage::kFinish;
       if (kernel.family == newest || everywhere) kernels.push_back(&kernel);
     }
@@ -83,7 +95,7 @@ absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& ker
                                            const Segment& segment, Stage stage) {
   for (const Kernel* kernel : kernels) {
     if (kernel->stage != stage || !SuitsLengths(*kernel, segment)) continue;
-    if (kernel->fp8 != ReadsFp8InPlace(segment)) continue;
+    if (!SuitsFp8(*kernel, segment)) continue;
     if (kernel->dtype == segment.dtype && kernel->head_dim >= segment.head_dim &&
         (kernel->wide() ? kernel->head_dim : kernel->value_dim) >= segment.value_dim &&
         SuitsOptions(*kernel, segment)) {

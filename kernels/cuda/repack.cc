@@ -3,8 +3,6 @@
 #include <cstddef>
 #include <utility>
 
-#include "kernels/cuda/kernel_choice.h"
-
 namespace attnd::gpu {
 namespace {
 
@@ -29,6 +27,7 @@ class Places {
   // A Shape gives the lengths of a tensor's axes after the batch.
   struct Shape {
     int32_t tokens, heads, dim;
+    bool stays_fp8 = false;
   };
 
   // `scratch` may be null, if only the size is of interest.
@@ -42,7 +41,7 @@ class Places {
 
   template <typename Void>
   bool Addressable(const TensorView<Void>& view, int64_t batch, Shape shape) const {
-    return Addressable(view, batch, shape, segment_.dtype);
+    return Addressable(view, batch, shape, DTypeOf(shape));
   }
 
   template <typename Void>
@@ -63,13 +62,13 @@ class Places {
   void Pack(TensorView<Void>& view, Shape shape, std::initializer_list<Range> token_ranges,
             const PageTable& pages = {}, const InputView& scales = {}) {
     const InputView from = AsInput(view);
+    const DType dtype = DTypeOf(shape);
     const OutputView to = Take(shape);
     view = {to.data, to.batch_stride, to.token_stride, to.head_stride};
     for (const Range tokens : token_ranges) {
       if (tokens.empty()) continue;
-      before.push_back({from, pages, to, segment_.dtype, segment_.sequences, tokens, shape.heads,
-                        shape.dim, PaddedDim(shape.dim, segment_.dtype), scales,
-                        shape.heads / segment_.kv_heads});
+      before.push_back({from, pages, to, dtype, segment_.sequences, tokens, shape.heads, shape.dim,
+                        PaddedDim(shape.dim, dtype), scales, shape.heads / segment_.kv_heads});
     }
   }
 
@@ -109,12 +108,14 @@ class Places {
     return {view.data, view.batch_stride, view.token_stride, view.head_stride};
   }
 
+  DType DTypeOf(Shape shape) const { return shape.stays_fp8 ? DType::kFloat8E4M3 : segment_.dtype; }
+
   OutputView Take(Shape shape) {
-    const int64_t padded = PaddedDim(shape.dim, segment_.dtype);
+    const int64_t padded = PaddedDim(shape.dim, DTypeOf(shape));
     const OutputView place = {scratch_ != nullptr ? scratch_ + bytes : nullptr,
                               int64_t{shape.tokens} * shape.heads * padded, shape.heads * padded,
                               padded};
-    bytes += segment_.batch * place.batch_stride * SizeOf(segment_.dtype);
+    bytes += segment_.batch * place.batch_stride * SizeOf(DTypeOf(shape));
     return place;
   }
 
@@ -122,7 +123,22 @@ class Places {
   std::byte* const scratch_;
 };
 
-Segment Place(const Segment& segment, int tile_keys, Places& places) {
+// Leaves q and k in FP8, and widens only v.
+void PlaceForFp8Scores(const Segment& segment, std::initializer_list<Range> keys, Places& places,
+                       Segment& packed) {
+  const auto keep = [&](InputView& view, Places::Shape shape, std::initializer_list<Range> tokens) {
+    shape.stays_fp8 = true;
+    places.PackIfNeeded(view, shape, tokens);
+    view = AsPairs(view);
+  };
+  keep(packed.q, places.q, {segment.rows});
+  keep(packed.k, places.k, keys);
+  packed.head_dim = PaddedDim(segment.head_dim, DType::kFloat8E4M3) / 2;
+  places.Pack(packed.v, places.v, keys, {}, segment.v_scales());
+}
+
+Segment Place(const Segment& segment, const Kernel& kernel, Places& places) {
+  const int tile_keys = kernel.tile_keys;
   Segment packed = WithPaddedDims(segment);
   const KeyTiles tiles =
       VisitedTiles(segment.scoring.band, segment.rows, segment.kv_len, tile_keys);
@@ -131,12 +147,17 @@ Segment Place(const Segment& segment, int tile_keys, Places& places) {
   };
   const std::initializer_list<Range> visited = {keys(0, tiles.sink_tiles),
                                                 keys(tiles.window.begin, tiles.window.end)};
+  places.UnpackIfNeeded(packed.out, places.out, segment.rows);
+  if (kernel.fp8_scores) {
+    PlaceForFp8Scores(segment, visited, places, packed);
+    return packed;
+  }
   if (segment.q_dtype() != segment.dtype) {
     places.Pack(packed.q, places.q, {segment.rows}, {}, segment.q_scales());
   } else {
     places.PackIfNeeded(packed.q, places.q, {segment.rows});
   }
-  const bool widens = segment.fp8 != Fp8Inputs::kNone && !ReadsFp8InPlace(segment);
+  const bool widens = segment.fp8 != Fp8Inputs::kNone && !kernel.fp8;
   if (!widens && (segment.page_table.pages == nullptr || segment.kv_len == 0)) {
     places.PackIfNeeded(packed.k, places.k, visited);
     places.PackIfNeeded(packed.v, places.v, visited);
@@ -147,7 +168,6 @@ Segment Place(const Segment& segment, int tile_keys, Places& places) {
     packed.page_table = {};
     packed.fp8 = Fp8Inputs::kNone;
   }
-  places.UnpackIfNeeded(packed.out, places.out, segment.rows);
   return packed;
 }
 
@@ -177,9 +197,13 @@ bool HasAlignedPages(const Segment& segment) {
   return aligned(segment.k, segment.head_dim) && aligned(segment.v, segment.value_dim);
 }
 
-int64_t RepackBytes(const Segment& segment) {
+InputView AsPairs(const InputView& codes) {
+  return {codes.data, codes.batch_stride / 2, codes.token_stride / 2, codes.head_stride / 2};
+}
+
+int64_t RepackBytes(const Segment& segment, const Kernel& kernel) {
   Places places(segment, nullptr);
-  Place(segment, kPageTokens, places);
+  Place(segment, kernel, places);
   return places.bytes;
 }
 
@@ -189,10 +213,10 @@ int64_t RepackBytes(const BackwardSegment& segment) {
   return places.bytes;
 }
 
-Segment Repack(const Segment& segment, int tile_keys, std::vector<RowCopy>& before,
+Segment Repack(const Segment& segment, const Kernel& kernel, std::vector<RowCopy>& before,
                std::vector<RowCopy>& after) {
   Places places(segment, segment.scratch);
-  const Segment packed = Place(segment, tile_keys, places);
+  const Segment packed = Place(segment, kernel, places);
   places.AddCopiesTo(before, after);
   return packed;
 }

@@ -275,4 +275,16 @@ RowSlack Materializer::ComputeSlack() {
   return slack;
 }
 
+double Materializer::Fp8ScoreError() const {
+  const int64_t d = dims_.head_dim;
+  double largest = 0;
+  for (const int64_t key : visible_) {
+    double sum = 0;
+    for (int64_t i = 0; i < d; ++i) sum += std::abs(double{q_[i]} * k_[key * d + i]);
+    if (std::isfinite(sum)) largest = std::max(largest, sum);
+  }
+  const double scale = std::abs(options_.scale.value_or(1 / std::sqrt(d)));
+  return 0x1p-13 * static_cast<double>(d + 64) * scale * largest;
+}
+
 }  // namespace attnd::reference

@@ -73,6 +73,7 @@ class Materializer {
 
   // For the row that was last computed.
   RowSlack ComputeSlack();
+  double Fp8ScoreError() const;  // This is D; see AccuracyOptions::fp8_scores.
   RowSoftmax<float> ComputeRounded(Rounder& round, std::vector<float>& out);
   const RowSoftmax<double>& softmax() const { return softmax_; }
   const std::vector<int64_t>& visible_keys() const { return visible_; }

@@ -89,6 +89,7 @@ struct Findings {
   Worst out, lse;
   RowSlack slack;
   double max_score = 0;
+  double score_error = 0;  // D
   int64_t rows = 0;
 
   void Merge(const Findings& other) {
@@ -98,6 +99,7 @@ struct Findings {
     slack.rounding_error = std::max(slack.rounding_error, other.slack.rounding_error);
     slack.magnitude = std::max(slack.magnitude, other.slack.magnitude);
     max_score = std::max(max_score, other.max_score);
+    score_error = std::max(score_error, other.score_error);
   }
 
   // Fills in the report's errors, bounds and failure.
@@ -105,8 +107,10 @@ struct Findings {
     report.out_error = out.error;
     report.out_bound =
         2 * slack.rounding_error + (Epsilon(dtype) + 0x1p-21 * (1 + max_score)) * slack.magnitude;
+    // The limit keeps the bound finite, so that a NaN still breaks it.
+    report.out_bound += std::expm1(2 * std::min(score_error, 100.0)) * slack.magnitude;
     report.lse_error = lse.error;
-    report.lse_bound = 0x1p-18 * (1 + max_score);
+    report.lse_bound = 0x1p-18 * (1 + max_score) + score_error;
     if (report.out_error > report.out_bound) {
       report.failure = out.Describe("out", report.out_bound);
     } else if (report.lse_error > report.lse_bound) {
@@ -163,7 +167,8 @@ AccuracyReport CheckAccuracy(const Problem& problem, const Buffers& buffers,
   Findings all, ordinary;
   ForEachRow(problem, buffers, report.rows_checked,
              [&](Materializer& materializer, const Row& row) {
-               const Findings findings = Examine(materializer, row, dtype, buffers);
+               Findings findings = Examine(materializer, row, dtype, buffers);
+               if (options.fp8_scores) findings.score_error = materializer.Fp8ScoreError();
                const absl::MutexLock lock(&mutex);
                all.Merge(findings);
                if (findings.max_score <= kHugeScore) ordinary.Merge(findings);

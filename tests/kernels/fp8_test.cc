@@ -1,4 +1,4 @@
-// FP8 pages, FP8 requests, and v as a part of k.
+// FP8 pages, and v as a part of k.
 #include "attnd/kernels/fp8.h"
 
 #include <gmock/gmock.h>
@@ -93,7 +93,7 @@ class Fp8Runner {
         .out = Upload(Bytes(problem.bytes().out, kPoison)),
         .lse = Upload(std::vector<float>(problem.bytes().lse / sizeof(float), NAN)),
         .scales = Upload(std::vector(problem.scales().begin(), problem.scales().end()))};
-    if (fp8_pages) FillPages(c.spec, forks, buffers);
+    if (fp8_pages) FillPages(problem, forks, buffers);
     std::vector<Segment> segments = problem.Segments(buffers);
     for (Segment& segment : segments) {
       segment.scratch = Upload(Bytes(backend_.Plan(segment).value().scratch_bytes, kPoison));
@@ -105,7 +105,9 @@ class Fp8Runner {
 
  private:
   // Lays the pages out as the server does, in reverse order. All else in the pool reads as NaN.
-  void FillPages(const ProblemSpec& spec, bool forks, Buffers& buffers) {
+  // A page that no query sees is absent.
+  void FillPages(const Problem& problem, bool forks, Buffers& buffers) {
+    const ProblemSpec& spec = problem.spec();
     const std::vector<int64_t>& shape = spec.k.shape;
     std::vector<int64_t> ends = spec.options.cu_seqlens_k;
     if (ends.empty()) ends = CuSeqlens(std::vector(shape[0], shape[1]));
@@ -126,7 +128,10 @@ class Fp8Runner {
     };
     std::vector<Quantization> work;
     for (size_t b = 0; b + 1 < ends.size(); ++b) {
+      const Band band = problem.BandOf(static_cast<int64_t>(b));
       for (int64_t key = ends[b], place = 0; key < ends[b + 1]; key += kPageTokens, ++place) {
+        if (place * kPageTokens >= band.sink_end && (place + 1) * kPageTokens <= band.lower)
+          continue;
         const int32_t page = table_[b * width + place] = forks && b > 0 ? table_[place] : --left;
         for (int part = 0; part < 2 && dims[part] > 0 && !(forks && b > 0); ++part) {
           work.push_back(
@@ -305,38 +310,30 @@ TEST_P(Conformance, Fp8PagesThatForksShareGiveTheSameBits) {
   }
 }
 
-TEST_P(Conformance, Fp8RequestsHaveTheBitsOfTheirProductsInBFloat16) {
-  for (uint64_t seed = 0; seed < 40; ++seed) {
-    if (!TakeNext()) continue;
-    Case wide = DrawCase(seed, {.max_length = 300});
-    const DType drawn = wide.spec.q.dtype;
-    Case c = wide;
-    const int64_t kv_heads = c.spec.k.shape.end()[-2];
-    AttentionOptions& options = c.spec.options;
-    const bool ragged = c.problem().ragged();
-    const int64_t batch = ragged ? std::ssize(options.cu_seqlens_q) - 1 : c.spec.q.shape[0];
-    Random random(seed);
-    const auto narrow = [&](TensorSpec ProblemSpec::*which, Bytes Case::*data,
-                            std::vector<int64_t> ends, std::vector<float>& scales) {
-      scales.resize(random.OneOf<int64_t>({0, 1, kv_heads, batch * kv_heads}));
-      for (float& scale : scales) scale = 1 + random.Normal() / 4;
-      TensorSpec& spec = wide.spec.*which;
-      if (!ragged) ends = CuSeqlens(std::vector(batch, spec.shape[1]));
-      c.*data = FromFloats((c.spec.*which).dtype = kFp8, ToFloats(drawn, c.*data));
-      wide.*data = FromFloats(spec.dtype = DType::kBFloat16, ToFloats(kFp8, c.*data));
-      if (scales.empty()) return;
-      Edit(spec, wide.*data, [&](Place at, float x) {
-        const int64_t sequence = std::ranges::upper_bound(ends, at.token) - ends.begin() - 1;
-        return x * scales[(sequence * kv_heads + at.head * kv_heads / spec.shape.end()[-2]) %
-                          scales.size()];
-      });
-    };
-    narrow(&ProblemSpec::q, &Case::q, options.cu_seqlens_q, options.q_scale);
-    narrow(&ProblemSpec::k, &Case::k, options.cu_seqlens_k, options.k_scale);
-    narrow(&ProblemSpec::v, &Case::v, options.cu_seqlens_k, options.v_scale);
-    const Result result = Fp8Runner(backend()).Run(c, /*fp8_pages=*/false);
-    ExpectSameBits(wide, RunDense(wide), result);
-    ExpectAccurate(c, result);
+// These shapes reach each Hopper kernel for FP8 pages, with several splits.
+TEST_P(Conformance, Fp8PagesGiveASequenceTheSameBitsAloneAndInABatch) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU has the bits of widened inputs";
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const int64_t dim : {48, 128, 256}) {
+      for (const int64_t q_len : {1, 45}) {
+        const bool windowed = (dtype == DType::kFloat16) == (q_len == 1);
+        Shape shape = {dtype, 3, q_len, 2500, 18, 6, dim};
+        const AttentionOptions options = {
+            .causal = true, .window_left = windowed ? 2200 : kUnbounded, .sink_tokens = 3};
+        Case c = RandomCase(shape, options);
+        // Some rows have scales that the quick way of widening can't take.
+        Edit(c.spec.v, c.v, [&](Place at, float x) {
+          return at.token % 97 != 0 ? x : std::ldexp(x, dtype == DType::kFloat16 ? -20 : 15);
+        });
+        Result together = Fp8Runner(backend()).Run(c, /*fp8_pages=*/true);
+        ExpectAccurate(AsStored(c), together);
+        shape.batch = 1;
+        c.spec = MakeSpec(shape, options);
+        for (Bytes* data : {&c.q, &c.k, &c.v, &together.out}) data->resize(data->size() / 3);
+        together.lse.resize(together.lse.size() / 3);
+        ExpectSameBits(c, together, Fp8Runner(backend()).Run(c, /*fp8_pages=*/true));
+      }
+    }
   }
 }
 

@@ -79,6 +79,7 @@ absl::Status StagedCase::Place(Layout layout) {
   Buffers host = c.inputs();
   host.out = out.data();
   host.lse = lse.data();
+  host.scales = problem.scales().data();
   segments_ = problem.Segments(host);
   regions_.resize(segments_.size());
   const auto guard = [&](int64_t size) { AppendGuard(layout == Layout::kUnaligned ? size : 0); };
@@ -106,7 +107,8 @@ absl::Status StagedCase::Place(Layout layout) {
   place(&S::q, &Regions::q, host.q, size, &S::q_len, &S::heads, d);
   place(&S::k, &Regions::k, host.k, size, &S::kv_len, &S::kv_heads, d);
   place(&S::v, &Regions::v, host.v, size, &S::kv_len, &S::kv_heads, dv);
-  place(&S::out, &Regions::out, host.out, size, &S::q_len, &S::heads, dv);
+  place(&S::out, &Regions::out, host.out, SizeOf(problem.out_spec().dtype), &S::q_len, &S::heads,
+        dv);
   place(&S::lse, &Regions::lse, host.lse, sizeof(float), &S::q_len, &S::heads, 1);
 
   // Copies an array, with its elements `spread` apart.
@@ -124,6 +126,7 @@ absl::Status StagedCase::Place(Layout layout) {
   const int64_t mask = copy(c.mask, 1, spread);
   const int64_t slopes = copy(std::as_bytes(std::span(options.alibi_slopes)), sizeof(float), 1);
   const int64_t sinks = copy(std::as_bytes(std::span(options.sinks)), sizeof(float), 1);
+  const int64_t scales = copy(std::as_bytes(problem.scales()), sizeof(float), 1);
   AppendGuard(0);
 
   ATTND_ASSIGN_OR_RETURN(memory_, backend_->Allocate(std::ssize(image_)));
@@ -162,6 +165,7 @@ absl::Status StagedCase::Place(Layout layout) {
     move_scores(s.scoring.mask, host.mask, mask);
     move_floats(s.scoring.alibi_slopes, host.alibi_slopes, slopes);
     move_floats(s.scoring.sinks, host.sinks, sinks);
+    move_floats(s.scales, host.scales, scales);
   }
   return backend_->Copy(base, image_.data(), std::ssize(image_));
 }

@@ -48,7 +48,9 @@ AccuracyReport CheckResult(const client::Request& request, client::Result& resul
   Buffers buffers = InputsOf(request);
   buffers.out = result.out.mutable_data().data();
   buffers.lse = FloatsOf(result.lse);
-  return CheckAccuracy(client::Validate(request).value(), buffers, options);
+  AccuracyOptions for_kernel = options;
+  for_kernel.fp8_scores = HasFp8Scores(result.stats.kernel);
+  return CheckAccuracy(client::Validate(request).value(), buffers, for_kernel);
 }
 
 void Verification::Check(const client::Request& request, client::Result& result) {

@@ -46,9 +46,10 @@ bool HasWideRows(const ScoreView& view, int32_t kv_len) {
 
 // Returns whether each row of K and V fills whole lines of the L2 cache. Otherwise a line holds
 // parts of two heads, and two blocks read it.
-bool HasWholeCacheLines(const Segment& segment) {
+bool HasWholeCacheLines(const Segment& segment, const Kernel& kernel) {
   constexpr int kLineBytes = 128;
-  return (segment.head_dim | segment.value_dim) * SizeOf(segment.dtype) % kLineBytes == 0;
+  const int size = kernel.fp8 ? 1 : SizeOf(segment.dtype);
+  return (segment.head_dim | segment.value_dim) * size % kLineBytes == 0;
 }
 
 // Returns whether the softmax can apply the scale. It can if no option needs the scaled score
@@ -145,7 +146,7 @@ SegmentLayout LayOutSegment(const Segment& segment, const Kernel& kernel, int32_
   layout.segment.scoring.scale = scale.rest;
   if (segment.scoring.softcap != 0) SetCapTerms(scale.rest, segment.scoring.softcap, layout);
   if (layout.slot_blocks == 1 && pack * segment.kv_heads == segment.heads) {
-    layout.read_once = HasWholeCacheLines(segment);
+    layout.read_once = HasWholeCacheLines(segment, kernel);
     layout.paced = !layout.read_once && !kernel.small() && segment.kv_heads > 1;
   }
   if (segment.kv_len == 0) layout.segment.page_table = {};

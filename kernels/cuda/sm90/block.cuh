@@ -28,6 +28,14 @@ struct Tiling {
   static constexpr int kStages = kRingStages;
   static constexpr int kQStages = kQ == QLocation::kSharedTwice ? 2 : 1;
   static constexpr bool kQInRegisters = kQ == QLocation::kRegisters;
+
+  // The kernels for FP8 replace some of these.
+  using Item = WorkItem;
+  template <typename T, int kRows>
+  using KeyTile = SharedTile<T, kRows, kD>;  // This holds rows of q or of K.
+  template <typename T>
+  using ValueTile = SharedTile<T, kKeys, kDv>;
+  static constexpr int kOtherBytes = 0;  // This much shared memory lies beside the Block.
 };
 
 // Returns a consumer warp's first slot within an item. The producer has the block's first four
@@ -42,13 +50,13 @@ struct Block {
   static constexpr int kRows = Tiling::kConsumers * kWarpgroupRows;
   static constexpr int kThreads = (1 + Tiling::kConsumers) * kWarpgroupSize;
 
-  using QTile = SharedTile<T, kWarpgroupRows, Tiling::kHeadDim>;
-  using KTile = SharedTile<T, Tiling::kKeys, Tiling::kHeadDim>;
-  using VTile = SharedTile<T, Tiling::kKeys, Tiling::kValueDim>;
+  using QTile = typename Tiling::template KeyTile<T, kWarpgroupRows>;
+  using KTile = typename Tiling::template KeyTile<T, Tiling::kKeys>;
+  using VTile = typename Tiling::template ValueTile<T>;
 
   // A Task is one split of an item, as the scheduler hands it to all other warps. The scheduler
   // works out all that it can, since whatever a consumer waits for, the tensor cores wait for too.
-  struct Task : WorkItem {
+  struct Task : Tiling::Item {
     int32_t step_count;  // The list leaves this many steps. It is 0 when there are no more tasks.
     uint32_t q_use;      // This counts the block's items.
     Range unmasked_steps;
@@ -57,7 +65,7 @@ struct Block {
     const SegmentPlan* plan;
     StepList<kVariant == Variant::kPlain ? 0 : 1024> list;
 
-    ATTND_DEVICE int KeyAt(int n) const { return TileAt(list[n].index) * Tiling::kKeys; }
+    ATTND_DEVICE int KeyAt(int n) const { return this->TileAt(list[n].index) * Tiling::kKeys; }
   };
 
   // A consumer holds two tasks. The other slots let the loads run ahead where tasks are short.
@@ -74,11 +82,11 @@ struct Block {
                                     (sizeof(KTile) + sizeof(VTile)) * Tiling::kStages +
                                     sizeof(Task) * kTaskSlots + sizeof(BiasBuffers) +
                                     /*barriers and padding*/ 256;
-  static constexpr int kFreeBytes = kSharedBytes - kUsedBytes;
+  static constexpr int kFreeBytes = kSharedBytes - kUsedBytes - Tiling::kOtherBytes;
   static constexpr bool kHasNearPartials = kFreeBytes >= int{sizeof(NearChunks) * kWarps};
   // A few more bytes in a Task would cost the most common kernel its near partials.
   static_assert(kHasNearPartials || kVariant != Variant::kPlain || Tiling::kHeadDim != 128 ||
-                Tiling::kConsumers == 1);
+                Tiling::kConsumers == 1 || Tiling::kOtherBytes > 0 || Tiling::kValueDim != 128);
   // Only a block with one consumer expects few slots.
   using SpareRow = float[LanePartial<Tiling::kValueDim>::kRowFloats];
   static constexpr int kSpareRows = Tiling::kConsumers > 1
@@ -100,10 +108,10 @@ struct Block {
 
   ATTND_DEVICE auto& BiasOf(int slot) { return bias_buffers[slot / kFragmentRows]; }
 
-  ATTND_DEVICE void InitBarriers() {
+  ATTND_DEVICE void InitBarriers(int tile_writers = 1) {
     for (auto& ring : q_rings) ring.Init(kWarpgroupSize, /*writers=*/kWarpSize);
-    k_ring.Init(Tiling::kConsumers * kWarpgroupSize);
-    v_ring.Init(Tiling::kConsumers * kWarpgroupSize);
+    k_ring.Init(Tiling::kConsumers * kWarpgroupSize, tile_writers);
+    v_ring.Init(Tiling::kConsumers * kWarpgroupSize, tile_writers);
     // The loaders of K and V are done with a task before the consumers can be.
     task_ring.Init(Tiling::kConsumers * kWarpgroupSize + kWarpSize, /*writers=*/kWarpSize);
     demand.Init(1);

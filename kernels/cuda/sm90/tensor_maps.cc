@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
+#include "kernels/cuda/repack.h"
 
 namespace attnd::gpu::sm90 {
 namespace {
@@ -68,6 +69,17 @@ auto PoolOf(const Segment& s) {
                     fields(s.v), s.kv_heads, s.head_dim, s.value_dim);
 }
 
+// A map of FP8 counts pairs of codes. The kernel itself clears what lies past the last key.
+absl::Status EncodeFp8Pages(SegmentPlan& plan) {
+  const Segment& s = plan.segment;
+  const auto encode = [&](const InputView& view, int32_t dim, CUtensorMap& map) {
+    return Encode(AsPairs(view), {dim / 2, kPageTokens, s.kv_heads, s.page_table.pool_pages},
+                  kPageTokens, map);
+  };
+  ATTND_RETURN_IF_ERROR(encode(s.k, s.head_dim, plan.k_map));
+  return encode(s.v, s.value_dim, plan.v_map);
+}
+
 // The steps of a batch mostly share one pool, whose maps are then copied from the plan `before`.
 absl::Status EncodePlan(const Kernel& kernel, SegmentPlan& plan, const SegmentPlan* before) {
   const int tile_keys = kernel.tile_keys;
@@ -81,7 +93,8 @@ absl::Status EncodePlan(const Kernel& kernel, SegmentPlan& plan, const SegmentPl
   }
   if (s.kv_len == 0) {
     // A map cannot be empty. Only tiles past the end are asked for, so any one token will do.
-    ATTND_RETURN_IF_ERROR(Encode(s.q, {s.head_dim, 1, 1, 1}, tile_keys, plan.k_map));
+    const int box_keys = kernel.fp8 ? kPageTokens : tile_keys;
+    ATTND_RETURN_IF_ERROR(Encode(s.q, {s.head_dim, 1, 1, 1}, box_keys, plan.k_map));
     plan.v_map = plan.k_map;
     return absl::OkStatus();
   }
@@ -93,10 +106,13 @@ absl::Status EncodePlan(const Kernel& kernel, SegmentPlan& plan, const SegmentPl
     if (before != nullptr && PoolOf(before->segment) == PoolOf(s)) {
       plan.k_map = before->k_map;
       plan.v_map = before->v_map;
+    } else if (kernel.fp8) {
+      ATTND_RETURN_IF_ERROR(EncodeFp8Pages(plan));
     } else {
       ATTND_RETURN_IF_ERROR(encode(s.k, s.head_dim, kPageTokens, plan.k_map));
       ATTND_RETURN_IF_ERROR(encode(s.v, s.value_dim, kPageTokens, plan.v_map));
     }
+    if (kernel.fp8) return absl::OkStatus();
     return encode(s.v, s.value_dim, (s.kv_len - 1) % kPageTokens + 1, plan.last_v_map);
   }
   return EncodeContiguousKeys(tile_keys, plan);

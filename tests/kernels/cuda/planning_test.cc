@@ -196,22 +196,41 @@ TEST(KernelChoice, EveryHeadDimAndOptionHasAKernelOnEachFamily) {
   }
 }
 
+using Plan = std::pair<std::string, int64_t>;  // These are the kernel's name and its scratch.
+
+Plan PlanOnHopper(const Segment& segment) {
+  const Kernel& kernel = *ChooseKernel(KernelsFor(Family::kSm90), segment).value();
+  return {kernel.name, RepackBytes(segment, kernel)};
+}
+
+TEST(KernelChoice, PlainFp8RequestsWidenOnlyVOnHopper) {
+  const auto plan = [](int64_t dim, AttentionOptions options = {}) {
+    return PlanOnHopper(
+        SegmentOf({.dtype = DType::kFloat8E4M3, .kv_len = 5, .head_dim = dim}, std::move(options)));
+  };
+  EXPECT_EQ(plan(128), Plan("sm90_bfloat16_d128_fp8_scores", 5 * 128 * 2));
+  EXPECT_EQ(plan(192), Plan("sm90_bfloat16_d256_fp8_scores", 5 * 192 * 2));
+  EXPECT_EQ(plan(72), Plan("sm90_bfloat16_d128_fp8_scores", 5 * 72 * 2 + (1 + 5) * 80));
+  EXPECT_EQ(plan(64), Plan("sm90_bfloat16_d64_small", (1 + 5 + 5) * 64 * 2));
+  EXPECT_EQ(plan(128, {.dropout = 0.5, .seed = 1}),
+            Plan("sm90_bfloat16_d128_general", (1 + 5 + 5) * 128 * 2));
+}
+
 TEST(KernelChoice, PagesOfFp8AreReadInPlaceOrWidened) {
   const int32_t page = 0;
   Buffers buffers = PlaceholderBuffers();
   buffers.page_table = {.pages = &page, .pool_pages = 2};
   buffers.page_stride_bytes = 256;
   buffers.page_scales = buffers.lse;
-  const auto plan = [&](DType dtype, int64_t dim) {
-    const Segment segment =
-        Problem::Create(test::MakeSpec({.dtype = dtype, .kv_len = 5, .head_dim = dim}))
-            ->Segments(buffers)
-            .at(0);
-    return std::pair(ChooseKernel(KernelsFor(Family::kSm90), segment).value()->name,
-                     RepackBytes(segment));
+  const auto plan = [&](DType dtype, int64_t dim, AttentionOptions options = {}) {
+    const ProblemSpec spec =
+        test::MakeSpec({.dtype = dtype, .kv_len = 5, .head_dim = dim}, std::move(options));
+    return PlanOnHopper(Problem::Create(spec)->Segments(buffers).at(0));
   };
-  using Plan = std::pair<std::string, int64_t>;
-  EXPECT_EQ(plan(DType::kBFloat16, 96), Plan("sm80_bfloat16_d128_general_fp8", 0));
+  EXPECT_EQ(plan(DType::kBFloat16, 96), Plan("sm90_bfloat16_d128_fp8_small", 0));
+  EXPECT_EQ(plan(DType::kFloat16, 256), Plan("sm90_float16_d256_fp8", 0));
+  EXPECT_EQ(plan(DType::kBFloat16, 96, {.dropout = 0.5, .seed = 1}),
+            Plan("sm80_bfloat16_d128_general_fp8", 0));
   EXPECT_EQ(plan(DType::kFloat32, 64), Plan("sm80_float32_d64_general", 2 * 5 * 64 * 4));
   EXPECT_EQ(plan(DType::kFloat16, 576), Plan("sm80_float16_d576_dv256_general", 2 * 5 * 576 * 2));
   EXPECT_EQ(plan(DType::kFloat16, 72).second, 2 * 5 * 72 * 2);
@@ -244,11 +263,12 @@ TEST(Repack, BillsOnlyTheTensorsThatKernelsCannotAddress) {
   test::Shape shape = {
       .dtype = DType::kFloat16, .q_len = 3, .kv_len = 5, .heads = 2, .head_dim = 8};
   Segment segment = SegmentOf(shape);
-  EXPECT_EQ(RepackBytes(segment), 0);
+  const Kernel kernel = {.tile_keys = kKeys};
+  EXPECT_EQ(RepackBytes(segment, kernel), 0);
   segment.k.token_stride += 1;
-  EXPECT_EQ(RepackBytes(segment), 5 * 2 * 16);
+  EXPECT_EQ(RepackBytes(segment, kernel), 5 * 2 * 16);
   shape.value_dim = 9;  // v and out, padded to 16 elements.
-  EXPECT_EQ(RepackBytes(SegmentOf(shape)), (5 + 3) * 2 * 32);
+  EXPECT_EQ(RepackBytes(SegmentOf(shape), kernel), (5 + 3) * 2 * 32);
 }
 
 }  // namespace

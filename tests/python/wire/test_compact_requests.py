@@ -68,8 +68,13 @@ def test_splits_shared_memory_and_blocks_give_the_same_bits(device, monkeypatch)
         q, k, _ = random_qkv(FP8, q_len=2, kv_len=700, d=128)
         k = np.tile(k, (1, 100, 1, 1))  # Enough for four parts.
         wide_q, wide_k = widened(q, options["q_scale"]), widened(k, options["k_scale"])
-        expected = client.attention(wide_q, wide_k, wide_k[..., :96])
-        assert_same_bits(client.attention(q, k, None, **options), expected)  # On lanes.
+        wide = client.attention(wide_q, wide_k, wide_k[..., :96])
+        expected = client.attention(q, k, None, **options)  # On lanes.
+        if expected.stats.kernel.endswith("_fp8_scores"):
+            out, wide_out = (x.out.astype(np.float64) for x in (expected, wide))
+            assert np.linalg.norm(out - wide_out) < 0.01 * np.linalg.norm(wide_out)
+        else:
+            assert_same_bits(expected, wide)
         monkeypatch.setattr("attnd._attend._LEAST_LANED_BYTES", 1 << 40)
         split = client.attention(q, k, None, **options)
         assert parts_of(split) == 4

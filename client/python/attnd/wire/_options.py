@@ -180,7 +180,7 @@ class Options(_CommonOptions, total=False):
         value_dim: With v=None, the first value_dim columns of k take the place of v. They are
             sent and stored once. The backward pass doesn't take it.
         q_scale: For q, k and v in float8_e4m3fn: float32 factors that broadcast to
-            [batch, kv_heads]. Each element is multiplied by its factor, and rounded to bfloat16.
+            [batch, kv_heads]. Each element is multiplied by its factor.
             Defaults to 1.
         k_scale: The same for k.
         v_scale: The same for v. With value_dim, k_scale applies instead.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "attnd/kernels/problem.h"
@@ -47,7 +48,14 @@ struct AccuracyOptions {
   // Past this many FLOPs, only a seeded sample of the rows is checked, the first and the last among
   // them. The bounds then come from the sample too.
   double max_flops = 2e10;
+  // Set this if FP8 tensor cores computed q k^T. Each score may then be off by
+  // D = 2^-13 (d + 64) S, where S is the largest sum of |scale q[i] k[i]| over a visible key. So
+  // the bound of lse grows by D, and that of out by (e^(2 D) - 1) A.
+  bool fp8_scores = false;
 };
+
+// Returns whether the kernel of this name computes q k^T on FP8 tensor cores.
+inline bool HasFp8Scores(std::string_view kernel) { return kernel.ends_with("_fp8_scores"); }
 
 // Judges buffers.out and buffers.lse, in host memory, against the reference.
 AccuracyReport CheckAccuracy(const Problem& problem, const Buffers& buffers,
