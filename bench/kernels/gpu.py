@@ -7,6 +7,7 @@ against float64 before it is timed. docs/reference/performance.md explains the m
 
 import argparse
 import collections
+import ctypes
 import functools
 import itertools
 import json
@@ -30,9 +31,9 @@ BURST_US = 30_000
 # After a burst, the card rests this many times as long. It cools, so that the order of the runs
 # does not matter.
 REST_FACTOR = 3
-# The GPU first spins for this many cycles. That outlasts a launch from Python, so that no
-# implementation pays for the launch.
-BUSY_CYCLES = 400_000
+# The GPU first spins, so that no implementation pays for its launch from Python. The spin starts
+# at the first number of cycles, and doubles up to the second until it outlasts the launch.
+BUSY_CYCLES, MOST_BUSY_CYCLES = 400_000, 6_400_000
 SWEEP_US = (20, 5000)  # The sweep keeps the cells whose best peer's time lies in this range.
 
 
@@ -41,17 +42,40 @@ def l2_flusher() -> torch.Tensor:
     return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
 
+@functools.cache
+def cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def flush_l2_after(busy_cycles: int) -> None:
+    """Queues a spin, and then a write that leaves nothing of the earlier runs in the L2 cache.
+
+    FA3 loads K and V with a hint to evict them last. Such lines would outlast the write, and
+    speed up the next implementation that reads the same tensors. So their priority is reset first.
+    """
+    torch.cuda.synchronize()
+    if error := cuda_driver().cuCtxResetPersistingL2Cache():
+        raise RuntimeError(f"resetting the L2 cache's priorities failed with CUDA error {error}")
+    torch.cuda._sleep(busy_cycles)
+    l2_flusher().zero_()
+
+
 def time_runs(run: Run, count: int) -> list[float]:
     """Returns the times of `count` runs in microseconds, each with a cold L2 cache."""
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-    for start, end in events:
-        torch.cuda._sleep(BUSY_CYCLES)
-        l2_flusher().zero_()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times: list[float] = []
+    busy_cycles = BUSY_CYCLES
+    while len(times) < count:
+        flush_l2_after(busy_cycles)
         start.record()
         run()
         end.record()
-    torch.cuda.synchronize()
-    return [1000 * start.elapsed_time(end) for start, end in events]
+        if start.query() and busy_cycles < MOST_BUSY_CYCLES:
+            busy_cycles *= 2
+        else:
+            end.synchronize()
+            times.append(1000 * start.elapsed_time(end))
+    return times
 
 
 def burst(run: Run) -> float:
