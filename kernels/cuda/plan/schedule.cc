@@ -239,9 +239,6 @@ bool SkipsTilesByBlock(const SegmentPlan& plan, const Kernel& kernel) {
 // gives each block the fewest consumers with which all items still run at once. A consumer is
 // quicker with the tensor cores to itself, and a slot's bits don't depend on its block.
 void SpreadOverIdleBlocks(std::span<SegmentPlan> plans, const Kernel& kernel, int32_t blocks) {
-  // Such a launch waits for each load, and not for the memory's bandwidth.
-  if (plans.back().items.end >= 2 * blocks / 3) return;
-  for (SegmentPlan& plan : plans) plan.paced = false;
   const auto skips = [&](const SegmentPlan& plan) { return SkipsTilesByBlock(plan, kernel); };
   if (std::ranges::any_of(plans, skips)) return;
   for (int32_t slots = kConsumerSlots; slots < kernel.tile_rows; slots += kConsumerSlots) {
@@ -323,7 +320,11 @@ std::optional<Schedule> ScheduleForward(std::span<const Segment> segments, const
     plan.merge = PlanMerge(plan, merge_blocks);
     merge_blocks = plan.merge.blocks.end;
   }
-  if (kernel.persistent()) SpreadOverIdleBlocks(schedule.plans, kernel, resident);
+  if (kernel.persistent() && items < 2 * resident / 3) {
+    // So small a launch waits for each load, and not for the memory's bandwidth.
+    for (SegmentPlan& plan : schedule.plans) plan.paced = false;
+    SpreadOverIdleBlocks(schedule.plans, kernel, resident);
+  }
   items = schedule.plans.back().items.end;
   constexpr int32_t kShortKeys = 512;
   schedule.short_items = pieces[order[0]].tiles <= kShortKeys / kernel.tile_keys;
