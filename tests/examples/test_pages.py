@@ -1,5 +1,8 @@
 """The tutorial and the guides do what they say. tests/models runs the guide that needs a model."""
 
+import subprocess
+import sys
+
 import pytest
 
 import pages
@@ -30,3 +33,10 @@ def test_a_page_that_is_wrong_is_noticed(blocks, message, tmp_path):
     page.write_text(f"```sh\nbuild/bin/attnd\n```\n{blocks}\n")
     with pytest.raises(AssertionError, match=message):
         pages.follow(page, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["causal.py", "decode.py"])
+def test_a_python_example_starts_its_own_server(name):
+    environment = support.clean_environment() | {"PATH": str(support.BIN_DIR.resolve())}
+    example = pages.ROOT / "client/python/examples" / name
+    subprocess.run([sys.executable, example], env=environment, check=True)

@@ -2,14 +2,10 @@
 
 import contextlib
 import os
-import re
-import select
 import signal
-import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import grpc
 import numpy as np
@@ -20,10 +16,6 @@ import attnd
 BIN_DIR = Path(os.environ.get("ATTND_BIN_DIR") or Path(__file__).resolve().parents[2] / "build/bin")
 TRANSPORTS = ["unary", "stream"]
 PATIENCE_SECONDS = 120
-
-
-class ServerDidNotStartError(Exception):
-    pass
 
 
 def program(name):
@@ -38,10 +30,17 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith("ATTND_")}
 
 
-class Server(NamedTuple):
-    address: str
-    process: subprocess.Popen
-    admin_address: str
+def as_keywords(flags):
+    """Turns a command line's flags into those of attnd.serve()."""
+    keywords = {}
+    for word in map(str, flags):
+        if word.startswith("--"):
+            flag, equals, value = word[2:].partition("=")
+            name = flag.replace("-", "_")
+            keywords[name] = value if equals else True
+        else:
+            keywords[name] = word
+    return keywords
 
 
 @contextlib.contextmanager
@@ -52,43 +51,32 @@ def run_server(*flags, **options):
 
 
 @contextlib.contextmanager
-def start_server(*flags, device="cpu", listen="127.0.0.1:0", stop=signal.SIGTERM):
-    """Like run_server(), but yields a Server. A test that stops it must use the signal `stop`.
+def start_server(*flags, device="cpu", listen="127.0.0.1:0", stop=signal.SIGTERM, env=None):
+    """Like run_server(), but yields an attnd.Server. A test that stops it must use `stop`.
 
-    With device="cuda", it skips the test if the machine or the build has no GPU support.
+    `env` adds to its environment. With device="cuda", it skips the test if the machine or the
+    build has no GPU support.
     """
-    command = [program("attnd"), "--listen", listen, "--admin-listen", "127.0.0.1:0"]
-    command += ["--device", device, *flags]
-    # Several servers share a GPU. A flag overrides these.
-    pools = {"ATTND_CACHE_BYTES": "512MiB", "ATTND_MAX_QUEUE_BYTES": "3GiB"}
-    environment = clean_environment() | pools
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment
-        ) as process,
-    ):
-
-        def read_log():
-            log.seek(0)
-            return log.read().strip()
-
-        try:
-            readable, _, _ = select.select([process.stdout], [], [], PATIENCE_SECONDS)
-            line = process.stdout.readline() if readable else ""
-            ready = re.match(r"attnd ready listen=(\S+) admin=(\S+)", line)
-            if not ready:
-                status = process.wait(PATIENCE_SECONDS) if readable else None
-                if device == "cuda" and status == 1 and "no usable GPU" in (text := read_log()):
-                    skip_without_gpu(text, built_for_one="built without CUDA" not in text)
-                raise ServerDidNotStartError(f"{read_log()}\n(exit status {status})")
-            yield Server(ready[1], process, ready[2])
-            process.send_signal(stop)
-            assert process.wait(PATIENCE_SECONDS) == (0 if stop == signal.SIGTERM else -stop), (
-                read_log()
-            )
-        finally:
-            process.kill()
+    keywords = dict(device=device, listen=listen, cache_bytes="512MiB", max_queue_bytes="3GiB")
+    keywords |= dict(cache_drain_time=None) | as_keywords(flags)
+    try:
+        server = attnd.serve(
+            program=program("attnd"), env=clean_environment() | (env or {}), **keywords
+        )
+    except attnd.Error as error:
+        text = error.message
+        if device == "cuda" and "exited with status 1:" in text and "no usable GPU" in text:
+            reason = text.splitlines()[-1]
+            skip_without_gpu(reason, built_for_one="built without CUDA" not in text)
+        raise
+    try:
+        yield server
+        server.process.send_signal(stop)
+        expected = 0 if stop == signal.SIGTERM else -stop
+        assert server.process.wait(PATIENCE_SECONDS) == expected, server.log
+    finally:
+        server.process.kill()
+        server.close()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import attnd
 import support
 
 NO_DRIVER = "echo 'no usable GPU: no NVIDIA driver is installed' >&2"
@@ -24,8 +25,8 @@ def write_script(path, text):
         (f"{NO_CUDA}; exit 1", True, "", pytest.skip.Exception),
         (f"{NO_DRIVER}; exit 1", True, "", pytest.fail.Exception),
         (f"{NO_DRIVER}; exit 1", False, "1", pytest.fail.Exception),
-        (f"{NO_DRIVER}; kill -KILL $$", False, "", support.ServerDidNotStartError),
-        ("echo 'out of memory' >&2; exit 1", False, "", support.ServerDidNotStartError),
+        (f"{NO_DRIVER}; kill -KILL $$", False, "", attnd.Error),
+        ("echo 'out of memory' >&2; exit 1", False, "", attnd.Error),
     ],
 )
 def test_a_gpu_test_is_skipped_only_for_want_of_a_gpu(

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import os
-import re
 import subprocess
 from pathlib import Path
+
+import attnd
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE_SECONDS = 900
@@ -53,20 +54,11 @@ class Version:
         return Version(*(source / part for part in parts), programs.parent, programs)
 
     @contextlib.contextmanager
-    def serve(self, *flags):
+    def serve(self):
         """Runs its server on loopback. Yields the gRPC address and the admin address."""
-        command = [self.programs / "attnd", "--device=cpu", "--cache-drain-time=1ms", *flags]
-        command += ["--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]
-        with subprocess.Popen(
-            command, env=environment(), stdout=subprocess.PIPE, text=True
-        ) as server:
-            try:
-                line = server.stdout.readline()
-                if not (ready := re.match(r"attnd ready listen=(\S+) admin=(\S+)", line)):
-                    raise CommandError(f"attnd printed {line!r} in place of its ready line")
-                yield ready.groups()
-            finally:
-                server.terminate()
+        program = self.programs / "attnd"
+        with attnd.serve(program=program, env=environment(), device="cpu") as server:
+            yield server.address, server.admin_address
 
     def install(self, prefix):
         """Installs its C++ libraries and headers."""

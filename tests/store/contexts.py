@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import attnd
-from support import Server, start_server
+from support import start_server
 
 SPEC = dict(layers=2, kv_heads=2, head_dim=64, value_dim=32, dtype="float32")
 SMALL = 150  # Tokens.
@@ -17,7 +17,7 @@ LARGE = 12_000  # Its 18 MiB are three parts in a store.
 
 
 class Replica(NamedTuple):
-    server: Server
+    server: attnd.Server
     client: attnd.Client
 
     def metric(self, series):

@@ -8,7 +8,7 @@ import pytest
 
 import attnd
 from contexts import LARGE, SMALL, assert_holds, filled, keys_of, number_of, replica, save
-from support import ServerDidNotStartError, fails, program, start_server, wait_until
+from support import fails, program, start_server, wait_until
 
 Code = grpc.StatusCode
 FROM_MEMORY, FROM_STORE = (f'attnd_saved_opens_total{{source="{x}"}}' for x in ("memory", "store"))
@@ -178,7 +178,7 @@ def test_a_store_that_cannot_be_used_stops_the_start(s3, monkeypatch, url, varia
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with (
-        pytest.raises(ServerDidNotStartError, match=message),
+        pytest.raises(attnd.Error, match=message),
         start_server("--store", url or s3.url),
     ):
         pass

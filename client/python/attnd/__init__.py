@@ -9,6 +9,7 @@ from attnd._blocks import AsyncBlocks, Blocks
 from attnd._client import Client
 from attnd._errors import Error
 from attnd._result import BatchResult, Block, Gradients, Result
+from attnd._serve import Server, serve
 from attnd._sharded_cache import AsyncShardedCache, ShardedCache
 from attnd.cache._cache import AsyncCache, Cache
 from attnd.cache._saved import LayerKeys
@@ -42,6 +43,7 @@ __all__ = [
     "Options",
     "Result",
     "SavedContext",
+    "Server",
     "ServerInfo",
     "ShardedCache",
     "Stats",
@@ -49,5 +51,6 @@ __all__ = [
     "StepOptions",
     "Tls",
     "merge",
+    "serve",
 ]
 __version__ = "0.1.0"

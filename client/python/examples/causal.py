@@ -10,7 +10,10 @@ length, heads, d = 512, 4, 64
 random = np.random.default_rng(0)
 q, k, v = (random.standard_normal((1, length, heads, d)).astype(np.float16) for _ in range(3))
 
-with attnd.Client(*sys.argv[1:2]) as client:
+# Without an address, this starts a server that ends when the program does.
+address = sys.argv[1] if len(sys.argv) > 1 else attnd.serve().address
+
+with attnd.Client(address) as client:
     result = client.attention(q, k, v, causal=True)
 
 # The same the usual way, with the whole score matrix in memory.

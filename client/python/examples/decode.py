@@ -10,7 +10,10 @@ prompt, length, heads, d = 500, 532, 4, 64
 q, k, v = np.random.default_rng(0).standard_normal((3, 2, length, heads, d), np.float32)
 k[1, :prompt], v[1, :prompt] = k[0, :prompt], v[0, :prompt]
 
-with attnd.Client(*sys.argv[1:2]) as client:
+# Without an address, this starts a server that ends when the program does.
+address = sys.argv[1] if len(sys.argv) > 1 else attnd.serve().address
+
+with attnd.Client(address) as client:
     first = client.create_cache(layers=1, kv_heads=heads, head_dim=d, dtype="float32")
     first.append(0, k[:1, :prompt], v[:1, :prompt])
     branches = [first, first.fork()]  # They share the prompt's memory.
