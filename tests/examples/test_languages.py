@@ -13,24 +13,28 @@ import grpc
 import numpy as np
 import pytest
 
+import attnd
+import pages
 import support
-from attnd.v1 import attention_pb2, tensor_pb2
+from attnd.v1 import attention_pb2, saved_pb2, tensor_pb2
+from proxies import CallProxy
 
 ROOT = Path(__file__).parents[2]
+GUIDE = ROOT / "docs/guides/write-a-client.md"
 SERVICE = "attnd.v1.AttentionService"
+GO_MODULES = [
+    *(f"google.golang.org/{name}" for name in ["genproto", "grpc", "protobuf"]),
+    *(f"golang.org/x/{name}" for name in ["net", "sys", "text"]),
+    "github.com/golang/protobuf",
+]
 
 
 def section(heading):
-    return (
-        (ROOT / "docs/guides/write-a-client.md")
-        .read_text()
-        .split(f"\n### {heading}\n")[1]
-        .split("\n#")[0]
-    )
+    return GUIDE.read_text().split(f"# {heading}\n")[1].split("\n#")[0]
 
 
-def commands(heading):
-    return re.search(r"```sh\n(.*?)```", section(heading), re.DOTALL)[1]
+def commands(heading, language="sh"):
+    return re.search(rf"```{language}\n(.*?)```", section(heading), re.DOTALL)[1]
 
 
 def shell(script, address, folder=None):
@@ -51,25 +55,31 @@ def output(done):
 
 @pytest.fixture(scope="session")
 def address():
+    """A server that has the guide's saved context."""
     with support.run_server() as address:
+        code = commands("The two examples", "python")
+        pages.run_python(code.replace(pages.ADDRESS_ON_THE_PAGE, address), {})
         yield address
 
 
 class Example:
-    """Built and run once, in a folder that holds nothing of the checkout's but it and proto/."""
+    """One language's programs, built and run once, away from the rest of the checkout."""
 
     def __init__(self, language, folder, address):
-        for part in ["proto", f"client/examples/{language.lower()}"]:
+        for part in ["proto", "client/go", f"client/examples/{language.lower()}"]:
             built = shutil.ignore_patterns("build", "target")
             shutil.copytree(ROOT / part, folder / part, ignore=built)
-        self.heading = f"{language} with Debian's packages"
+        script = commands(f"{language} with Debian's packages")
         self.folder = folder
-        self.first_run = shell(commands(self.heading), address, folder)
+        self.first_lines = output(shell(script, address, folder)).splitlines()
+        *set_up, self._request, self._decode = script.replace("\\\n", "").splitlines()
+        self._set_up = [line for line in set_up if not line.startswith(("protoc", "javac"))]
 
-    def run_again(self, address):
-        lines = commands(self.heading).replace("\\\n", "").splitlines()
-        script = "\n".join(line for line in lines if not line.startswith(("protoc", "javac")))
-        return shell(script, address, self.folder)
+    def request(self, address):
+        return shell("\n".join([*self._set_up, self._request]), address, self.folder)
+
+    def decode(self, address):
+        return shell("\n".join([*self._set_up, self._decode]), address, self.folder)
 
 
 @pytest.fixture(scope="session", params=["Go", "Java"])
@@ -120,7 +130,7 @@ def faulty_proxy(address, fault):
 
 
 def test_an_example_gets_the_right_answer_both_ways(example):
-    unary, stream = output(example.first_run).splitlines()
+    unary, stream = example.first_lines[:2]
     assert re.fullmatch(r"unary: within \S+ of the reference, on cpu", unary)
     assert re.fullmatch(r"stream: the same bits, in \S+ ms", stream)
 
@@ -137,9 +147,105 @@ def test_an_example_gets_the_right_answer_both_ways(example):
 )
 def test_an_example_notices_a_fault(example, address, fault, message):
     with faulty_proxy(address, fault) as proxy:
-        done = example.run_again(proxy)
+        done = example.request(proxy)
     assert done.returncode == 1
     assert message in done.stderr
+
+
+def decoded_by_definition(address):
+    """What the decode examples' loop gives in float64, from the saved keys."""
+    with attnd.Client(address) as client, client.open_cache("prompt") as cache:
+        layers = [np.concatenate(cache.read(layer), dtype=np.float64) for layer in range(2)]
+    x = np.zeros(layers[0].shape[2:])
+    for token in range(32):
+        for layer in range(2):
+            x += np.sin(token * np.arange(x.size)).reshape(x.shape) / 4
+            k, v = layers[layer] = np.concatenate([layers[layer], [[x], [x]]], axis=1)
+            weights = np.exp(np.einsum("hd,khd->kh", x, k) / np.sqrt(x.shape[1]))
+            x = np.einsum("kh,khd->hd", weights / weights.sum(axis=0), v)
+    return x[0, 0]
+
+
+def test_an_example_decodes_what_the_definition_and_the_page_give(example, address):
+    shown = re.findall(r"```text\n(.*?)```", section("The two examples"), re.DOTALL)[-1]
+    expected = pytest.approx(decoded_by_definition(address), abs=2e-6)
+    for text in [shown.strip(), "\n".join(example.first_lines[2:])]:
+        words, _, number = text.rpartition(" ")
+        assert (words, float(number)) == (shown.rpartition(" ")[0], expected)
+
+
+class Replica(CallProxy):
+    """Also names the owner of an opened cache, and can refuse a step within its batch."""
+
+    def __init__(self, server_address):
+        super().__init__(server_address)
+        self.faulty.add("OpenCache")
+        self.refusals = {}  # The result that takes the place of each batch's, by its number.
+
+    def _rewrite(self, method, reply):
+        if method == "OpenCache":
+            response = saved_pb2.OpenCacheResponse.FromString(reply)
+            response.cache.owner_address = self.owner_address
+            return response.SerializeToString()
+        if method == "BatchStream" and (result := self.refusals.get(len(self.batches))):
+            return attention_pb2.BatchResponse(results=[result]).SerializeToString()
+        return reply
+
+
+def live_caches(address):
+    command = [support.program("attnctl"), "caches", "--json", "--server", address]
+    return subprocess.check_output(command, text=True).count('"live"')
+
+
+def full(retry_delay_ms):
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+    return attention_pb2.BatchResult(code=code, message="no room", retry_delay_ms=retry_delay_ms)
+
+
+def test_an_example_decodes_the_same_through_faults_and_on_the_owner(example, address):
+    with Replica(address) as front, Replica(address) as owner:
+        front.owner_address = owner.address
+        front.faults += ["full", "lose reply"]
+        for fault in ["lose request", "lose reply", "reset", "full"]:
+            owner.faults += [fault, None]
+        owner.refusals = {20: full(retry_delay_ms=1)}
+        done = example.decode(front.address)
+    assert output(done).splitlines() == example.first_lines[2:]
+    assert done.stderr.count("retrying after") == 7
+    assert front.calls == {"OpenCache": 3}
+    assert owner.calls == {"BatchStream": 5, "ReleaseCache": 1}
+    assert live_caches(address) == 0  # The lost reply to OpenCache left none behind.
+
+
+def test_an_example_gives_up_where_a_retry_is_pointless(example, address):
+    with Replica(address) as proxy:
+        proxy.refusals = {3: full(retry_delay_ms=0)}
+        done = example.decode(proxy.address)
+    assert (done.returncode, len(proxy.batches)) == (1, 3)
+    assert "no room" in done.stderr
+    assert live_caches(address) == 0
+
+
+@pytest.mark.parametrize("project", ["the examples", "another project"])
+def test_go_resolves_the_module_of_the_stubs(tmp_path, project):
+    """Debian's sources stand in for the modules that Go would download."""
+    for part in ["client/go", "client/examples/go"]:
+        shutil.copytree(ROOT / part, tmp_path / part, ignore=shutil.ignore_patterns("build"))
+    script = f"export GOPROXY=off GOSUMDB=off GOFLAGS=-mod=mod ATTND_CHECKOUT={tmp_path}\n"
+    if project == "the examples":
+        script += "cd client/examples/go\n"
+    else:
+        script += "cp -r client/examples/go/decode other && cd other && go mod init other\n"
+        script += commands("The stubs in your own module")
+    for module in GO_MODULES:
+        folder = shutil.copytree(
+            f"/usr/share/gocode/src/{module}", tmp_path / module, copy_function=os.symlink
+        )
+        (folder / "go.mod").unlink(missing_ok=True)
+        (folder / "go.mod").write_text(f"module {module}\n")
+        script += f"go mod edit -replace={module}={folder}\n"
+    script += "go list -deps -f '{{.ImportPath}} {{.Dir}}' ./..."
+    assert f"attnd/v1 {tmp_path}/client/go/v1\n" in output(shell(script, "", tmp_path))
 
 
 def test_the_page_names_the_packages_that_the_script_installs():

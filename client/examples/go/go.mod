@@ -1,8 +1,10 @@
-module attnd
+module example
 
 go 1.19
 
 require (
+	attnd v0.0.0
 	google.golang.org/grpc v1.64.1
-	google.golang.org/protobuf v1.34.2
 )
+
+replace attnd => ../../go
