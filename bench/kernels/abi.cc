@@ -68,8 +68,9 @@ struct Call {
   // Unless this is null, each sequence is a segment with this many keys, as a step on its own cache
   // is.
   const int64_t* kv_lens;
-  double dropout;                     // Its seed is 0.
-  const float *page_scales, *scales;  // These are for FP8; see Buffers.
+  double dropout;                                              // Its seed is 0.
+  const float *page_scales, *scales;                           // These are for FP8; see Buffers.
+  Array key_ranges, block_mask, key_indices, refused_indices;  // The blocks have the default size.
 };
 
 absl::StatusOr<Problem> MakeProblem(const Call& call) {
@@ -88,7 +89,10 @@ absl::StatusOr<Problem> MakeProblem(const Call& call) {
                                   .window_left = call.window_left,
                                   .softcap = call.softcap,
                                   .dropout = call.dropout,
-                                  .seed = 0}};
+                                  .seed = 0},
+                      .key_ranges = call.key_ranges.Spec(),
+                      .block_mask = call.block_mask.Spec(),
+                      .key_indices = call.key_indices.Spec()};
   if (call.cu_seqlens != nullptr) {
     spec.options.cu_seqlens_q.assign(call.cu_seqlens, call.cu_seqlens + call.batch + 1);
     spec.options.cu_seqlens_k = spec.options.cu_seqlens_q;
@@ -109,7 +113,11 @@ Buffers BuffersOf(const Call& call) {
                          static_cast<int32_t>(pool_pages), call.host_page_table},
           .page_stride_bytes = kPageStrideBytes,
           .page_scales = call.page_scales,
-          .scales = call.scales};
+          .scales = call.scales,
+          .key_ranges = call.key_ranges.data,
+          .block_mask = call.block_mask.data,
+          .key_indices = call.key_indices.data,
+          .refused_indices = static_cast<int32_t*>(call.refused_indices.data)};
 }
 
 // Keeps one engine for each `key`, to the end of the process.

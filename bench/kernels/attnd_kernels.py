@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +58,7 @@ class _Call(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("host_page_table", "kv_lens")),
         ("dropout", ctypes.c_double),
         *((name, ctypes.c_void_p) for name in ("page_scales", "scales")),
+        *((name, _Array) for name in ("key_ranges", "block_mask", "key_indices", "refused")),
     )
 
 
@@ -141,6 +142,7 @@ def prepare(
     cu_seqlens: Sequence[int] = (),
     bias: torch.Tensor | None = None,
     mask: torch.Tensor | None = None,
+    patterns: Mapping[str, torch.Tensor] | None = None,
     paged: bool = False,
     fp8: bool = False,
     forks: Forks | None = None,
@@ -156,6 +158,7 @@ def prepare(
     `cu_seqlens` is given. `backend` is "cpu", "cuda" or "cuda_portable". With `paged`, k and v are
     copied to shuffled pages first; their length is then a multiple of 64. `forks` needs that.
     With `fp8` the pages are FP8, or else all three tensors are.
+    `patterns` may hold key_ranges, key_indices, and a block_mask with blocks of 128.
     """
     if not all(tensor.is_contiguous() for tensor in (q, k, v)):
         raise ValueError("q, k and v must be contiguous")
@@ -194,7 +197,13 @@ def prepare(
         **{name: tensor.data_ptr() for name, tensor in tensors.items()},
     )
 
-    for name, scores in {"bias": bias, "mask": mask}.items():
+    refused = q.new_full((call.batch,), -1, dtype=torch.int32)
+    for name, scores in {
+        "bias": bias,
+        "mask": mask,
+        "refused": refused,
+        **(patterns or {}),
+    }.items():
         if scores is not None:
             tensors[name] = scores.contiguous()
             setattr(call, name, _Array.of(tensors[name]))

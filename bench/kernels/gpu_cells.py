@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from attnd_kernels import Forks
-from gpu_peers import Inputs
+from gpu_peers import BLOCK_SIZE, Inputs
 
 TOKENS = 16384
 WIDTH = 2048  # heads * d
@@ -38,6 +38,7 @@ class Cell:
     shared_keys: int = 0  # The sequences are forks of one cache with this many keys.
     backward: bool = False
     fp8: Literal["pages", "request"] | None = None
+    patterns: Callable[["Cell"], dict[str, torch.Tensor]] | None = None
 
     def flops(self) -> float:
         """Returns the FLOPs of the scores that the causal flag and the window leave visible."""
@@ -82,6 +83,7 @@ class Cell:
             forks=Forks(self.shared_keys, self.lengths) if self.shared_keys else None,
             dout=normal(rows, self.heads, self.value_dim) if self.backward else None,
             fp8=self.fp8,
+            patterns=self.patterns(self) if self.patterns else {},
         )
 
 
@@ -114,11 +116,29 @@ def padding_mask(cell: Cell) -> torch.Tensor:
     return torch.arange(n, device="cuda") < lengths
 
 
+def tenth_of_blocks(cell: Cell) -> dict[str, torch.Tensor]:
+    """Returns a block mask that shows the diagonal and a random tenth of the blocks."""
+    count = cell.lengths[0] // BLOCK_SIZE
+    return {"block_mask": (torch.rand(count, count, device="cuda") < 0.1).fill_diagonal_(True)}
+
+
 def block_mask(cell: Cell) -> torch.Tensor:
-    """Returns a mask that shows the diagonal and a random tenth of the 128 x 128 blocks."""
-    count = cell.lengths[0] // 128
-    blocks = (torch.rand(count, count, device="cuda") < 0.1).fill_diagonal_(True)
-    return blocks.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    """Returns the same pattern as a dense mask."""
+    blocks = tenth_of_blocks(cell)["block_mask"]
+    return blocks.repeat_interleave(BLOCK_SIZE, 0).repeat_interleave(BLOCK_SIZE, 1)
+
+
+def packed_documents(cell: Cell) -> dict[str, torch.Tensor]:
+    """Returns the key ranges of causal documents of 2,000 tokens each."""
+    rows = torch.arange(cell.lengths[0], dtype=torch.int32, device="cuda")
+    ranges = torch.stack([rows // 2000 * 2000, rows + 1], dim=-1)
+    return {"key_ranges": ranges.repeat(len(cell.lengths), 1, 1)}
+
+
+def top_keys(cell: Cell) -> dict[str, torch.Tensor]:
+    """Returns 2,048 different keys for each query and KV head, in no order."""
+    shape = (len(cell.lengths), cell.queries, cell.kv_heads, cell.lengths[0])
+    return {"key_indices": torch.rand(shape, device="cuda").topk(2048).indices.int()}
 
 
 def head_bias(cell: Cell) -> torch.Tensor:
@@ -197,6 +217,14 @@ UNMASKED = shape_cell("mask none", 64, 512, 512, 12, 12, 64)
 PADDING = dataclasses.replace(UNMASKED, name="mask padding", mask=padding_mask)
 BIAS = dataclasses.replace(UNMASKED, name="mask bias", bias=head_bias)
 BLOCKS = dataclasses.replace(grid_cell(128, False, 16384), name="mask blocks", mask=block_mask)
+SPARSE_BLOCKS = dataclasses.replace(
+    BLOCKS, name="sparse blocks", mask=None, patterns=tenth_of_blocks
+)
+SPARSE_RANGES = dataclasses.replace(SPARSE_BLOCKS, name="sparse ranges", patterns=packed_documents)
+SPARSE_INDICES = dataclasses.replace(
+    shape_cell("sparse indices", 64, 1, 131072, 32, 8, 128), patterns=top_keys
+)
+AS_MANY_KEYS = shape_cell("sparse none, 2048 keys", 64, 1, 2048, 32, 8, 128)
 
 
 def backward(cell: Cell) -> Cell:
@@ -222,6 +250,8 @@ CELLS = [
     *(*GRID, *OTHER_DIMS, RAGGED, *DECODE, *EXTEND, *MODELS, *PEAKED, ONE_FORK, *FORKS),
     *(WINDOW, SOFTCAP, SOFTCAP_REACHED, UNMASKED, PADDING, BIAS, BLOCKS),
     *(*BACKWARD_GRID, backward(PADDING), backward(BLOCKS)),
+    *(SPARSE_BLOCKS, SPARSE_RANGES, backward(SPARSE_BLOCKS), backward(SPARSE_RANGES)),
+    *(SPARSE_INDICES, AS_MANY_KEYS),
     *(*DROPOUT, *map(backward, DROPOUT)),
     *(*FP8_DECODE, *FP8_EXTEND, *FP8_GRID),
 ]

@@ -56,6 +56,11 @@ def exact_samples(cell: Cell, x: Inputs) -> Iterator[tuple[torch.Tensor, int, to
             scores += x.bias.expand(full_shape)[sequence, head, rows]
         if x.mask is not None:
             scores[~x.mask.expand(full_shape)[sequence, head, rows]] = -math.inf
+        if "key_indices" in x.patterns:  # No cell lists a key twice.
+            listed = x.patterns["key_indices"][sequence, rows, keys[1]].long()
+            scores += torch.full_like(scores, -math.inf).scatter_(1, listed, 0)
+        elif x.patterns:
+            scores[~x.shows(sequence, rows[:, None], positions)] = -math.inf
         behind = rows[:, None] + n - q_len - positions
         if cell.causal:
             scores[behind < 0] = -math.inf
@@ -76,6 +81,8 @@ def exact_gradients(cell: Cell, x: Inputs) -> tuple[torch.Tensor, ...]:
     if cell.causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
     rows = torch.arange(len(q), device=q.device)
+    if x.patterns:
+        scores = scores.masked_fill(~x.shows(-1, rows[:, None], rows), -math.inf)
     out = (scores.softmax(-1) * dropout_factors(cell, len(x.q) - 1, cell.heads - 1, rows)) @ v
     return tuple(torch.autograd.grad(out, (q, k, v), x.dout[-1, :, -1].double()))
 

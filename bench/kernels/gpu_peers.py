@@ -17,6 +17,7 @@ import attnd_kernels
 
 Run = Callable[[], tuple[torch.Tensor, ...]]  # A Run returns (out,), or (dq, dk, dv).
 Forward = Callable[[], torch.Tensor]
+BLOCK_SIZE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +41,20 @@ class Inputs:
     dout: torch.Tensor | None = None  # If this is set, the backward pass is timed.
     # This says what attnd and FA3 take in FP8. The tensors then hold values that FP8 has.
     fp8: Literal["pages", "request"] | None = None
+    patterns: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     @property
     def plain(self) -> bool:
         """Returns whether every FlashAttention can compute these inputs."""
         extras = self.bias is not None or self.mask is not None or self.forks or self.softcap
-        return not extras and not self.dropout and self.window_left < 0
+        return not extras and not self.patterns and not self.dropout and self.window_left < 0
+
+    def shows(self, sequence: Any, row: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        """Returns whether the key ranges, or the block mask of all heads, show keys to rows."""
+        if "block_mask" in self.patterns:
+            return self.patterns["block_mask"][row // BLOCK_SIZE, key // BLOCK_SIZE]
+        ranges = self.patterns["key_ranges"]
+        return (ranges[sequence, row, 0] <= key) & (key < ranges[sequence, row, 1])
 
     def varlen_arguments(self) -> tuple[Any, ...]:
         """Returns q, k, v, both cu_seqlens and both longest lengths, for the FlashAttentions."""
@@ -67,6 +76,7 @@ def _ours(backend: str, x: Inputs, paged: bool = False, **options: Any) -> Run:
         cu_seqlens=x.cu_seqlens,
         bias=x.bias,
         mask=x.mask,
+        patterns=x.patterns,
         forks=x.forks,
         dout=x.dout,
         paged=paged or x.forks is not None or x.fp8 == "pages",
@@ -105,7 +115,7 @@ def _pytorch(backend: SDPBackend | None, x: Inputs) -> Forward | None:
     """Returns PyTorch's attention on `backend`. Without a backend, PyTorch chooses one."""
     # Its causal flag aligns the first query with the first key, and not the last with the last.
     causal = x.causal and x.q.shape[1] > 1
-    if x.cu_seqlens or x.window_left >= 0 or x.softcap or x.forks:
+    if x.cu_seqlens or x.window_left >= 0 or x.softcap or x.forks or x.patterns:
         return None
     if causal and x.q.shape[1] != x.k.shape[1]:
         return None
@@ -139,16 +149,19 @@ def _fa2(x: Inputs) -> Forward | None:
 
 
 def _flex(x: Inputs) -> Forward | None:
-    """Returns FlexAttention, for one mask over all sequences and heads.
+    """Returns FlexAttention, for one mask or pattern over all sequences and heads.
 
     Its lists of blocks are made before the timing.
     """
     mask = x.mask
-    if mask is None or mask.ndim != 2 or x.dout is not None:
+    has_pattern = x.patterns and "key_indices" not in x.patterns
+    if not (has_pattern or (mask is not None and mask.ndim == 2)) or x.dout is not None:
         return None
-    blocks = create_block_mask(
-        lambda _batch, _head, row, key: mask[row, key], None, None, *mask.shape, device=mask.device
-    )
+
+    def shows(_batch: Any, _head: Any, row: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return x.shows(0, row, key) if mask is None else mask[row, key]
+
+    blocks = create_block_mask(shows, None, None, x.q.shape[1], x.k.shape[1], device=x.q.device)
     q, k, v = (tensor.transpose(1, 2) for tensor in (x.q, x.k, x.v))
     compiled = torch.compile(flex_attention)
     return lambda: compiled(q, k, v, block_mask=blocks).transpose(1, 2)

@@ -53,7 +53,9 @@ def ratios(times: Times, sweep: Sequence[Cell]) -> dict[str, dict[str, float]]:
     compare("peaked x64", cells.PEAKED[2:], "attnd")
     for cell in (cells.PADDING, cells.BIAS, cells.backward(cells.PADDING)):
         compare(cell.name, [cell], "attnd", "pytorch", "cudnn")
-    compare(cells.BLOCKS.name, [cells.BLOCKS], "attnd", "flex")
+    for cell in (cells.BLOCKS, cells.SPARSE_BLOCKS, cells.SPARSE_RANGES):
+        compare(cell.name, [cell], "attnd", "flex")
+    against_our("2,048 indices / 2,048 dense keys", cells.AS_MANY_KEYS, cells.SPARSE_INDICES)
     against_our("64 forks / one fork", cells.ONE_FORK, *cells.FORKS)
     against_our("padding / no mask", cells.UNMASKED, cells.PADDING)
     for cell in (cells.WINDOW, cells.SOFTCAP, cells.SOFTCAP_REACHED):

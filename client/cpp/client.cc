@@ -18,8 +18,8 @@ namespace {
 ProblemSpec ProblemOf(const Request& request) {
   ProblemSpec spec{
       .q = request.q.spec, .k = request.k.spec, .v = request.v.spec, .options = request.options};
-  if (request.bias) spec.bias = request.bias->spec;
-  if (request.mask) spec.mask = request.mask->spec;
+  ForEachOptionalInput(
+      request, [&](Role, const TensorRef& tensor, auto member) { spec.*member = tensor.spec; });
   return spec;
 }
 
@@ -27,8 +27,11 @@ absl::Status CheckForwardData(const Request& request) {
   ATTND_RETURN_IF_ERROR(CheckData("q", request.q));
   ATTND_RETURN_IF_ERROR(CheckData("k", request.k));
   if (request.options.value_dim == 0) ATTND_RETURN_IF_ERROR(CheckData("v", request.v));
-  if (request.bias) ATTND_RETURN_IF_ERROR(CheckData("bias", *request.bias));
-  return request.mask ? CheckData("mask", *request.mask) : absl::OkStatus();
+  absl::Status status;
+  ForEachOptionalInput(request, [&](Role role, const TensorRef& tensor, auto) {
+    status.Update(CheckData(NameOf(role), tensor));
+  });
+  return status;
 }
 
 absl::Status CheckClientOptions(const std::string& address, const ClientOptions& options) {

@@ -1,6 +1,7 @@
 #include "attnd/client/sharded_cache.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -43,15 +44,17 @@ StepOptions WithDefaultsFilledIn(const Step& step, const LayerWindow& window, in
   return options;
 }
 
-// Checks that the bias and the mask span all keys. No shard could, since none sees them all.
+// Checks that the bias and the masks span all keys. No shard could, since none sees them all.
 absl::Status CheckWhole(const CacheOptions& cache, int layer, const Step& step, int64_t kv_len) {
   const LayerShape shape = cache.ShapeOf(layer);
   ProblemSpec spec = {.q = step.q->spec,
                       .k = {cache.dtype, {1, kv_len, shape.kv_heads, shape.head_dim}},
                       .v = {cache.dtype, {1, kv_len, shape.kv_heads, shape.value_dim}},
-                      .options = {.k_offset = {step.options.k_offset}}};
-  if (step.bias) spec.bias = step.bias->spec;
-  if (step.mask) spec.mask = step.mask->spec;
+                      .options = {.k_offset = {step.options.k_offset},
+                                  .block_size = step.options.block_size,
+                                  .block_offset = step.options.block_offset}};
+  ForEachOptionalInput(
+      step, [&](Role, const TensorRef& tensor, auto member) { spec.*member = tensor.spec; });
   return Problem::Create(std::move(spec)).status();
 }
 
@@ -73,18 +76,64 @@ absl::StatusOr<TensorRef> SliceKeys(const TensorRef& tensor, int64_t first, int6
   return storage.back().ref();
 }
 
-// This process cuts the bias and the mask and merges the results, so it must be able to read them.
+// Returns the indices with -1 for each that names a key of another shard. The shard holds `own` of
+// the layer's `kv_len` keys. No shard could tell such an index from one that is out of range.
+absl::StatusOr<TensorRef> OwnIndices(const Step& step, int64_t kv_len, Range own,
+                                     std::vector<Tensor>& storage) {
+  const TensorRef& all = step.key_indices.value();
+  ATTND_ASSIGN_OR_RETURN(storage.emplace_back(), Tensor::Allocate(all.spec, "key_indices"));
+  for (size_t at = 0; at < all.data.size(); at += sizeof(int32_t)) {
+    int32_t index = 0;
+    std::memcpy(&index, &all.data[at], sizeof(index));
+    const int64_t key = index - step.options.k_offset;
+    if (index != kNoKey && (key < 0 || key >= kv_len))
+      return IndexOutOfRange(index, step.options.k_offset, kv_len);
+    if (key < own.begin || key >= own.end) index = kNoKey;
+    std::memcpy(&storage.back().mutable_data()[at], &index, sizeof(index));
+  }
+  return storage.back().ref();
+}
+
+// Gives `part` what the shard that holds the keys `own` needs of the step's bias, masks and
+// patterns.
+absl::Status CutAlongKeys(const Step& step, int64_t kv_len, Range own, Step& part,
+                          std::vector<Tensor>& storage) {
+  if (step.bias) {
+    ATTND_ASSIGN_OR_RETURN(part.bias, SliceKeys(*step.bias, own.begin, own.size(), storage));
+  }
+  if (step.mask) {
+    ATTND_ASSIGN_OR_RETURN(part.mask, SliceKeys(*step.mask, own.begin, own.size(), storage));
+  }
+  part.key_ranges = step.key_ranges;  // They hold positions, which are the same for each shard.
+  if (step.block_mask) {
+    const int64_t size = step.options.block_size, first = own.begin + step.options.block_offset;
+    part.options.block_offset = first % size;
+    ATTND_ASSIGN_OR_RETURN(part.block_mask,
+                           SliceKeys(*step.block_mask, first / size,
+                                     CeilDiv(first % size + own.size(), size), storage));
+  }
+  if (step.key_indices) {
+    ATTND_ASSIGN_OR_RETURN(part.key_indices, OwnIndices(step, kv_len, own, storage));
+  }
+  return absl::OkStatus();
+}
+
+// This process cuts the bias, masks and indices and merges the results, so it must be able to read
+// them.
 absl::Status CheckOnHost(const Step& step, Cache& shard) {
   if (!step.into.out.empty() || !step.into.lse.empty()) {
     return absl::InvalidArgumentError("into: got a place, expected none for a sharded cache");
   }
   const GpuRegions* const gpu =
       CacheState::Of(shard)->residence().place()->owner->connection().gpu();
-  for (const std::optional<TensorRef>& scores : {step.bias, step.mask}) {
+  for (const auto& [name, scores] :
+       {std::pair("bias or mask", step.bias), std::pair("bias or mask", step.mask),
+        std::pair("block_mask", step.block_mask), std::pair("key_indices", step.key_indices)}) {
     if (gpu == nullptr || !scores) continue;
-    ATTND_ASSIGN_OR_RETURN(const auto found, gpu->driver().Locate(scores->data, "bias or mask"));
+    ATTND_ASSIGN_OR_RETURN(const auto found, gpu->driver().Locate(scores->data, name));
     if (!found) continue;
-    return absl::InvalidArgumentError("bias or mask: got one on a GPU, expected host memory");
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, ": got one on a GPU, expected host memory"));
   }
   return absl::OkStatus();
 }
@@ -160,12 +209,7 @@ absl::StatusOr<Result> ShardedCache::Attend(int layer, const Step& step,
       part.options = WithDefaultsFilledIn(step, window, length);
       part.options.k_offset += Begin(n);
       if (n > 0) part.options.sinks.clear();
-      if (step.bias) {
-        ATTND_ASSIGN_OR_RETURN(part.bias, SliceKeys(*step.bias, Begin(n), keys, slices));
-      }
-      if (step.mask) {
-        ATTND_ASSIGN_OR_RETURN(part.mask, SliceKeys(*step.mask, Begin(n), keys, slices));
-      }
+      ATTND_RETURN_IF_ERROR(CutAlongKeys(step, length, {Begin(n), Begin(n) + keys}, part, slices));
     } else if (keys == held) {
       part = step;
     }

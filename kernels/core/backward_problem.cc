@@ -35,6 +35,11 @@ absl::StatusOr<BackwardProblem> BackwardProblem::Create(BackwardSpec spec) {
         "value_dim: got one, expected none in a backward request; pass those columns of k as v, "
         "and add dv to them in dk");
   }
+  if (forward.spec().key_indices) {
+    return absl::InvalidArgumentError(
+        "key_indices: got a tensor, expected none in a backward request; of the sparse patterns, "
+        "only key_ranges and block_mask have a backward pass");
+  }
   ATTND_RETURN_IF_ERROR(CheckLike("dout", spec.dout, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("out", spec.out, forward.out_spec()));
   ATTND_RETURN_IF_ERROR(CheckLike("lse", spec.lse, forward.lse_spec()));

@@ -86,6 +86,8 @@ void ToFloat(DType dtype, const void* from, std::span<float> to) {
       return Read<uint8_t>(from, to, [](uint8_t x) { return x != 0 ? 1.0f : 0.0f; });
     case DType::kFloat8E4M3:
       return Read<uint8_t>(from, to, [](uint8_t x) { return Fp8ToFloat(x); });
+    case DType::kInt32:
+      return Read<int32_t>(from, to, [](int32_t x) { return static_cast<float>(x); });
   }
 }
 
@@ -101,6 +103,8 @@ void FromFloat(DType dtype, std::span<const float> from, void* to) {
       return Write(from, to, [](float x) { return static_cast<uint8_t>(x != 0); });
     case DType::kFloat8E4M3:
       return Write(from, to, [](float x) { return FloatToFp8(x); });
+    case DType::kInt32:
+      return Write(from, to, [](float x) { return static_cast<int32_t>(std::lrint(x)); });
   }
 }
 

@@ -25,6 +25,8 @@ absl::Status CheckCut(const char* field, Range part, int32_t size, int32_t unit)
 absl::Status CheckHasNoPages(const BackwardSegment& segment) {
   if (segment.forward.fp8 != Fp8Inputs::kNone)
     return absl::InvalidArgumentError("fp8: got inputs in FP8, expected none in the backward pass");
+  if (segment.forward.patterns.indexed())
+    return absl::InvalidArgumentError("key_indices: got some, expected none in the backward pass");
   if (segment.forward.page_table.pages == nullptr) return absl::OkStatus();
   return absl::InvalidArgumentError(
       "page_table: got pages, expected contiguous k and v in the backward pass");

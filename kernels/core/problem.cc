@@ -21,9 +21,10 @@ absl::Status Invalid(std::string_view field, const absl::AlphaNum& got,
 }
 
 absl::Status CheckTensors(const ProblemSpec& spec, bool ragged) {
-  const auto& [q, k, v, bias, mask, options] = spec;
-  if (q.dtype == DType::kBool)
-    return Invalid("q.dtype", "bool", "float32, float16, bfloat16 or float8_e4m3fn");
+  const TensorSpec &q = spec.q, &k = spec.k, &v = spec.v;
+  const AttentionOptions& options = spec.options;
+  if (!IsComputed(q.dtype) && q.dtype != DType::kFloat8E4M3)
+    return Invalid("q.dtype", Name(q.dtype), "float32, float16, bfloat16 or float8_e4m3fn");
   if (k.dtype != q.dtype)
     return Invalid("k.dtype", Name(k.dtype), absl::StrCat("q's ", Name(q.dtype)));
   const bool has_v = options.value_dim == 0;
@@ -184,6 +185,19 @@ absl::StatusOr<std::vector<float>> ExpandScales(const ProblemSpec& spec, const D
   return all;
 }
 
+// `last_axes` names the last two axes of `full`.
+absl::Status CheckBroadcast(const char* name, const TensorSpec& tensor,
+                            const std::string& last_axes, const std::array<int64_t, 4>& full) {
+  const auto broadcasts = [](int64_t axis, int64_t whole) { return axis == whole || axis == 1; };
+  if (tensor.shape.size() <= full.size() &&
+      std::equal(tensor.shape.rbegin(), tensor.shape.rend(), full.rbegin(), broadcasts)) {
+    return absl::OkStatus();
+  }
+  return Invalid(absl::StrCat(name, ".shape"), ShapeText(tensor.shape),
+                 absl::StrCat("a shape that broadcasts to [batch, heads, ", last_axes,
+                              "] = ", ShapeText(full)));
+}
+
 // Checks bias or mask, and returns its size.
 absl::StatusOr<int64_t> ScoreTensorBytes(const char* name, const std::optional<TensorSpec>& tensor,
                                          bool boolean, const Dimensions& dims) {
@@ -194,17 +208,69 @@ absl::StatusOr<int64_t> ScoreTensorBytes(const char* name, const std::optional<T
                              "bool; pass an additive mask as bias"
                            : "a floating-point dtype; pass a boolean tensor as mask");
   }
-  if (tensor->dtype == DType::kFloat8E4M3)
+  if (!boolean && !IsComputed(tensor->dtype))
     return Invalid("bias.dtype", Name(tensor->dtype), "float32, float16 or bfloat16");
-  const std::array<int64_t, 4> full = dims.scores();
-  const auto broadcasts = [](int64_t axis, int64_t whole) { return axis == whole || axis == 1; };
-  if (tensor->shape.size() > full.size() ||
-      !std::equal(tensor->shape.rbegin(), tensor->shape.rend(), full.rbegin(), broadcasts)) {
-    return Invalid(absl::StrCat(name, ".shape"), ShapeText(tensor->shape),
-                   absl::StrCat("a shape that broadcasts to [batch, heads, q_len, kv_len] = ",
-                                ShapeText(full)));
-  }
+  ATTND_RETURN_IF_ERROR(CheckBroadcast(name, *tensor, "q_len, kv_len", dims.scores()));
   return ByteSize(*tensor, name);
+}
+
+// Checks that key_ranges or key_indices is int32 and has a row for each query. That row's shape is
+// described by `row_text`, and has `row_axes` axes, which row_fits(first of them) checks.
+template <typename RowFits>
+absl::StatusOr<int64_t> QueryTensorBytes(const char* name, const TensorSpec& tensor,
+                                         const TensorSpec& q, size_t row_axes,
+                                         const std::string& row_text, RowFits row_fits) {
+  if (tensor.dtype != DType::kInt32)
+    return Invalid(absl::StrCat(name, ".dtype"), Name(tensor.dtype), "int32");
+  const std::span queries(q.shape.begin(), q.shape.end() - 2);
+  if (tensor.shape.size() != queries.size() + row_axes ||
+      !std::ranges::equal(queries, std::span(tensor.shape).first(queries.size())) ||
+      !row_fits(&tensor.shape[queries.size()])) {
+    return Invalid(absl::StrCat(name, ".shape"), ShapeText(tensor.shape),
+                   absl::StrCat("[", absl::StrJoin(queries, ", "), ", ", row_text,
+                                "], with a row for each query of q ", ShapeText(q.shape)));
+  }
+  return ByteSize(tensor, name);
+}
+
+absl::StatusOr<int64_t> BlockMaskBytes(const ProblemSpec& spec, const Dimensions& dims) {
+  const int64_t size = spec.options.block_size, offset = spec.options.block_offset;
+  ATTND_RETURN_IF_ERROR(CheckRange("block_size", size, 1, kMaxSequenceLength));
+  ATTND_RETURN_IF_ERROR(CheckRange("block_offset", offset, 0, size - 1));
+  if (!spec.block_mask) return 0;
+  if (spec.block_mask->dtype != DType::kBool) {
+    return Invalid("block_mask.dtype", Name(spec.block_mask->dtype),
+                   "bool, true where a block is visible");
+  }
+  ATTND_RETURN_IF_ERROR(CheckBroadcast(
+      "block_mask", *spec.block_mask,
+      absl::StrCat("ceil(q_len / ", size, "), ceil(kv_len / ", size, ")"),
+      {dims.batch, dims.heads, CeilDiv(dims.q_len, size), CeilDiv(dims.kv_len + offset, size)}));
+  ATTND_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(*spec.block_mask, "block_mask"));
+  ATTND_RETURN_IF_ERROR(CheckRange("the elements of block_mask", bytes, 0, kMaxBlockMaskBytes));
+  return bytes;
+}
+
+// Checks the sparse patterns, and fills in their sizes.
+absl::Status CheckPatterns(const ProblemSpec& spec, const Dimensions& dims, TensorBytes& bytes) {
+  ATTND_ASSIGN_OR_RETURN(bytes.block_mask, BlockMaskBytes(spec, dims));
+  if (spec.key_ranges) {
+    const auto is_pair = [](const int64_t* row) { return row[0] == 2; };
+    ATTND_ASSIGN_OR_RETURN(bytes.key_ranges, QueryTensorBytes("key_ranges", *spec.key_ranges,
+                                                              spec.q, 1, "2", is_pair));
+  }
+  if (!spec.key_indices) return absl::OkStatus();
+  const auto has_lists = [&](const int64_t* row) { return row[0] == 1 || row[0] == dims.kv_heads; };
+  ATTND_ASSIGN_OR_RETURN(bytes.key_indices,
+                         QueryTensorBytes("key_indices", *spec.key_indices, spec.q, 2,
+                                          absl::StrCat(dims.kv_heads, " or 1, n"), has_lists));
+  ATTND_RETURN_IF_ERROR(
+      CheckRange("n (key_indices.shape)", spec.key_indices->shape.back(), 1, kMaxKeyIndices));
+  if (spec.options.dropout != 0) {
+    return Invalid("dropout", spec.options.dropout, "0, since key_indices has no backward pass");
+  }
+  if (bytes.key_indices > 0) bytes.refused_indices = dims.batch * SizeOf(DType::kInt32);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -218,6 +284,13 @@ std::string ShapeText(std::span<const int64_t> shape) {
 absl::Status CheckRange(std::string_view field, int64_t value, int64_t least, int64_t most) {
   if (least <= value && value <= most) return absl::OkStatus();
   return Invalid(field, value, absl::StrCat(least, " to ", most));
+}
+
+absl::Status IndexOutOfRange(int64_t index, int64_t first_key, int64_t kv_len) {
+  return Invalid("key_indices", index,
+                 kv_len == 0 ? "only -1 in a sequence without keys"
+                             : absl::StrCat("a key's position, from ", first_key, " to ",
+                                            first_key + kv_len - 1, ", or -1 for none"));
 }
 
 absl::StatusOr<int64_t> ByteSize(const TensorSpec& spec, std::string_view name) {
@@ -265,6 +338,7 @@ absl::StatusOr<Problem> Problem::Create(ProblemSpec unchecked) {
   ATTND_RETURN_IF_ERROR(CheckDropout(options, dims));
   ATTND_ASSIGN_OR_RETURN(bytes.bias, ScoreTensorBytes("bias", spec.bias, /*boolean=*/false, dims));
   ATTND_ASSIGN_OR_RETURN(bytes.mask, ScoreTensorBytes("mask", spec.mask, /*boolean=*/true, dims));
+  ATTND_RETURN_IF_ERROR(CheckPatterns(spec, dims, bytes));
   bytes.alibi_slopes = std::ssize(options.alibi_slopes) * SizeOf(DType::kFloat32);
   bytes.sinks = std::ssize(options.sinks) * SizeOf(DType::kFloat32);
   ATTND_ASSIGN_OR_RETURN(problem.scales_, ExpandScales(spec, dims));

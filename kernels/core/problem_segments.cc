@@ -108,6 +108,35 @@ Scoring MakeScoring(const ProblemSpec& spec, const Dimensions& dims, const Buffe
           .dropout = MakeDropout(options, run)};
 }
 
+BlockMask MakeBlockMask(const ProblemSpec& spec, const Buffers& buffers, const Run& run) {
+  const ScoreView view = BroadcastView(spec.block_mask, buffers.block_mask, run.first_sequence);
+  const auto narrow = [](int64_t checked) { return static_cast<int32_t>(checked); };
+  return {.data = static_cast<const uint8_t*>(view.data),
+          .batch_stride = narrow(view.batch_stride),
+          .head_stride = narrow(view.head_stride),
+          .row_stride = narrow(view.row_stride),
+          .key_stride = narrow(view.key_stride),
+          .size = narrow(spec.options.block_size),
+          .offset = narrow(spec.options.block_offset)};
+}
+
+Patterns MakePatterns(const ProblemSpec& spec, const Buffers& buffers, const Run& run) {
+  Patterns patterns = {.block_mask = MakeBlockMask(spec, buffers, run),
+                       .first_key = OffsetOf(spec.options.k_offset, run.first_sequence, 0),
+                       .q_len = static_cast<int32_t>(run.q_len)};
+  if (spec.key_ranges)
+    patterns.key_ranges = static_cast<const int32_t*>(buffers.key_ranges) + 2 * run.first_query;
+  if (spec.key_indices) {
+    const int64_t lists = spec.key_indices->shape.end()[-2], count = spec.key_indices->shape.back();
+    patterns.key_indices = {
+        .data = static_cast<const int32_t*>(buffers.key_indices) + run.first_query * lists * count,
+        .refused = buffers.refused_indices + run.first_sequence,
+        .lists = static_cast<int32_t>(lists),
+        .count = static_cast<int32_t>(count)};
+  }
+  return patterns;
+}
+
 // Returns the run's Segment::fp8 and Segment::scales.
 std::pair<Fp8Inputs, const float*> Fp8Of(const Problem& problem, const Dimensions& dims,
                                          const Buffers& buffers, const Run& run) {
@@ -140,6 +169,7 @@ Segment MakeSegment(const Problem& problem, const Dimensions& dims, const Buffer
   if (page_table.host_pages != nullptr)
     page_table.host_pages += run.first_sequence * page_table.batch_stride;
   return {
+      .patterns = MakePatterns(spec, buffers, run),
       .dtype = dtype,
       .fp8 = fp8,
       .batch = narrow(run.sequences),
@@ -263,7 +293,11 @@ Buffers PlaceholderBuffers() {
           .sinks = p,
           .out = p,
           .lse = p,
-          .scales = p};
+          .scales = p,
+          .key_ranges = p,
+          .block_mask = p,
+          .key_indices = p,
+          .refused_indices = reinterpret_cast<int32_t*>(p)};
 }
 
 BackwardBuffers PlaceholderBackwardBuffers() {

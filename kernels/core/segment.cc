@@ -30,8 +30,13 @@ int64_t VisiblePairs(const Band& band, Range rows, int32_t kv_len) {
   return PairsUpTo(band.upper, rows, kv_len) - hidden;
 }
 
+int64_t MostPairs(const Segment& segment, Range rows) {
+  if (segment.patterns.indexed()) return int64_t{rows.size()} * segment.patterns.key_indices.count;
+  return VisiblePairs(segment.scoring.band, rows, segment.kv_len);
+}
+
 double Flops(const Segment& segment) {
-  const int64_t pairs = VisiblePairs(segment.scoring.band, segment.rows, segment.kv_len);
+  const int64_t pairs = MostPairs(segment, segment.rows);
   return 2.0 * (segment.head_dim + segment.value_dim) * segment.heads * segment.sequences.size() *
          static_cast<double>(pairs);
 }

@@ -49,6 +49,18 @@ void WritePanel(const Task& task, const Panel& panel, SlotRows numerators) {
 
 constexpr int kMaxPanels = kMaxTaskSlots / kPanelSlots;
 
+// Readies as many panels of `storage` as the task's slots fill, and returns them.
+template <typename Products>
+std::span<Panel> StartPanels(const Task& task, const Workspace& layout, float* memory,
+                             Products& products, Panel* storage) {
+  const std::span<Panel> panels(storage, CeilDiv(task.slots, kPanelSlots));
+  for (int i = 0; i < std::ssize(panels); ++i) {
+    ResetPanel(task, i * kPanelSlots, layout, memory, panels[i]);
+    products.StartPanel(panels[i]);
+  }
+  return panels;
+}
+
 // A key tile that some panel of a task sees.
 struct SeenTile {
   Range keys;  // Covers those of every panel. Empty after the task's last tile.
@@ -93,11 +105,7 @@ void AttendWith(const Task& task, float* memory, const Unit&... unit) {
   const Workspace layout(segment.head_dim, segment.value_dim);
   Products products(task, layout, memory, unit...);
   Panel storage[kMaxPanels];
-  const std::span<Panel> panels(storage, CeilDiv(task.slots, kPanelSlots));
-  for (int i = 0; i < std::ssize(panels); ++i) {
-    ResetPanel(task, i * kPanelSlots, layout, memory, panels[i]);
-    products.StartPanel(panels[i]);
-  }
+  const std::span<Panel> panels = StartPanels(task, layout, memory, products, storage);
 
   float* const scores = memory + layout.scores;
   TileWalk walk(task, panels);
@@ -126,7 +134,78 @@ void AttendWith(const Task& task, float* memory, const Unit&... unit) {
   for (const Panel& panel : panels) WritePanel(task, panel, products.FinishPanel(panel));
 }
 
+// Fills `keys` with the keys that one tile of a row's indices names, and that the band and the key
+// range leave. Returns how many there are.
+int GatherKeys(const Task& task, int tile, int32_t* keys) {
+  const Segment& segment = *task.segment;
+  const Patterns& patterns = segment.patterns;
+  const int row = task.Row(0);
+  const int32_t* const list = patterns.ListOf(task.sequence, row, task.kv_head);
+  const Range in_range = patterns.RangeOf(task.sequence, row, segment.kv_len);
+  int count = 0;
+  for (int i = tile * kTileKeys; i < Min((tile + 1) * kTileKeys, patterns.key_indices.count); ++i) {
+    const int key = patterns.KeyOf(list[i], task.sequence, segment.kv_len);
+    if (in_range.contains(key) && segment.scoring.band.Visible(row, key)) keys[count++] = key;
+  }
+  return count;
+}
+
+// Attends to the keys that key indices name. All slots of the task belong to one row.
+template <typename Products>
+void AttendToList(Task task, float* memory) {
+  const Segment& segment = *task.segment;
+  int32_t keys[kTileKeys];
+  task.gathered = keys;
+  const Workspace layout(segment.head_dim, segment.value_dim);
+  Products products(task, layout, memory);
+  const Operands operands(task);
+  Panel storage[kMaxPanels];
+  const std::span<Panel> panels = StartPanels(task, layout, memory, products, storage);
+
+  float* const scores = memory + layout.scores;
+  const int tiles = CeilDiv(segment.patterns.key_indices.count, kTileKeys);
+  for (int tile = tiles * task.split / task.splits; tile < tiles * (task.split + 1) / task.splits;
+       ++tile) {
+    const Range all = {0, GatherKeys(task, tile, keys)};
+    if (all.empty()) continue;
+    for (int n = 0; n < all.end; ++n) operands.PrefetchKey(n);
+    products.StartTile(all, {});
+    for (Panel& panel : panels) {
+      products.ComputeScores(panel, all, scores);
+      for (int n = 0; n < all.end; ++n) {
+        const SeenKeys one = {.keys = {keys[n], keys[n] + 1},
+                              .needs_mask = segment.scoring.mask.data != nullptr,
+                              .needs_patterns = segment.patterns.block_mask.data != nullptr};
+        ScoreTile(task, panel, one, scores + n * kPanelSlots)
+            .ApplyOptions(memory + layout.addend_rows, memory + layout.addend);
+      }
+      UpdateSoftmax(panel, scores, all.end);
+      products.Accumulate(panel, all, scores);
+    }
+  }
+
+  for (const Panel& panel : panels) WritePanel(task, panel, products.FinishPanel(panel));
+}
+
+// Each row has keys of its own, so the task is taken row by row.
+void AttendToLists(const Task& task, float* memory) {
+  const int group = GroupSize(*task.segment);
+  for (int slot = 0; slot < task.slots;) {
+    Task row = task;
+    row.first_slot += slot;
+    row.slots = Min(task.slots - slot, group - static_cast<int>(row.first_slot % group));
+    if (task.splits > 1) row.partial += slot * PartialFloatsPerSlot(*task.segment);
+    if (group <= NarrowProducts::kMostSlots) {
+      AttendToList<NarrowProducts>(row, memory);
+    } else {
+      AttendToList<WideProducts>(row, memory);
+    }
+    slot += row.slots;
+  }
+}
+
 void Attend(const Task& task, const TileUnit* unit, float* memory) {
+  if (task.segment->patterns.indexed()) return AttendToLists(task, memory);
   if (AmxProducts::Takes(*task.segment, unit)) {
     AttendWith<AmxProducts>(task, memory, *unit);
   } else if (NarrowProducts::Takes(*task.segment)) {

@@ -52,6 +52,11 @@ class Operands {
   RowCursor K(int key) const { return InDType(StoredK(key), segment_.k_scales(), key); }
   RowCursor V(int key) const { return InDType(StoredV(key), segment_.v_scales(), key); }
 
+  HWY_INLINE void PrefetchKey(int key) const {
+    StoredK(key).Prefetch();
+    StoredV(key).Prefetch();
+  }
+
   // A row of `size` zeros, which every later row repeats.
   RowCursor Zeros(int size) const { return {kZeros, 0, size * SizeOf(segment_.dtype)}; }
 
@@ -128,8 +133,14 @@ class Operands {
 
   // Returns how many of `keys`, from the first, are evenly spaced in memory.
   int Adjacent(Range keys) const {
+    if (task_.gathered != nullptr) return 1;
     if (segment_.page_table.pages == nullptr) return keys.size();
     return Min(keys.size(), kPageTokens - keys.begin % kPageTokens);
+  }
+
+  int64_t OffsetIn(const InputView& view, int key) const {
+    if (task_.gathered != nullptr) key = task_.gathered[key];
+    return segment_.page_table.Offset(view, task_.sequence, key, task_.kv_head);
   }
 
   RowCursor StoredK(int key) const { return KeyRow(segment_.k, key, segment_.head_dim); }
@@ -138,13 +149,13 @@ class Operands {
   RowCursor KeyRow(const InputView& view, int key, int size) const {
     const DType dtype = segment_.kv_dtype();
     const int bytes = SizeOf(dtype);
-    const int64_t offset = segment_.page_table.Offset(view, task_.sequence, key, task_.kv_head);
+    const int64_t offset = OffsetIn(view, key);
     if (offset < 0) return {kZeros, 0, size * bytes};
     return {ElementAt(view.data, dtype, offset), view.token_stride * bytes, size * bytes};
   }
 
   float ScaleAt(const InputView& scales, int key) const {
-    const int64_t offset = segment_.page_table.Offset(scales, task_.sequence, key, task_.kv_head);
+    const int64_t offset = OffsetIn(scales, key);
     return offset < 0 ? 0 : static_cast<const float*>(scales.data)[offset];
   }
 

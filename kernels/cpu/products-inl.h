@@ -107,7 +107,8 @@ class WideProducts {
 // and prefetches the keys after them.
 class NarrowProducts {
  public:
-  static bool Takes(const Segment& segment) { return SlotCount(segment) <= kLanes / 2; }
+  static constexpr int kMostSlots = kLanes / 2;
+  static bool Takes(const Segment& segment) { return SlotCount(segment) <= kMostSlots; }
 
   // Computes the scores of kDotRows keys. Each row of q must be padded with zeros to `q_stride`,
   // which is a whole number of vectors.

@@ -17,10 +17,9 @@ int64_t PartKvHeads(const Segment& segment) {
 // Of one KV head of one sequence.
 double Cost(const Segment& segment) {
   const auto slots = static_cast<double>(PartSlots(segment));
-  const double keys =
-      static_cast<double>(VisiblePairs(segment.scoring.band, segment.rows, segment.kv_len)) /
-      segment.rows.size();
-  return 2 * (slots + kMove) * (keys + kMove) * (segment.head_dim + segment.value_dim + kMove);
+  const double keys = static_cast<double>(MostPairs(segment, segment.rows)) / segment.rows.size();
+  const double moves = kMove * (segment.patterns.indexed() ? segment.rows.size() : 1);
+  return 2 * (slots + moves) * (keys + kMove) * (segment.head_dim + segment.value_dim + kMove);
 }
 
 }  // namespace
@@ -33,9 +32,12 @@ int UsefulThreads(double cost, int threads) {
 int SplitCount(const Segment& segment) {
   constexpr int kMinTilesPerSplit = 8;
   if (segment.q_len == 0 || SlotCount(segment) > kMaxSplitSlots) return 1;
-  const KeyTiles tiles =
-      VisitedTiles(segment.scoring.band, {0, segment.q_len}, segment.kv_len, kTileKeys);
-  return std::clamp(tiles.count() / kMinTilesPerSplit, 1, kMaxSplits);
+  const int tiles =
+      segment.patterns.indexed()
+          ? CeilDiv(segment.patterns.key_indices.count, kTileKeys)
+          : VisitedTiles(segment.scoring.band, {0, segment.q_len}, segment.kv_len, kTileKeys)
+                .count();
+  return std::clamp(tiles / kMinTilesPerSplit, 1, kMaxSplits);
 }
 
 Schedule::Schedule(std::span<const Segment* const> segments, int threads) {

@@ -1,5 +1,5 @@
-// Applies softcap, ALiBi, bias, mask and band to the scores, in both passes. That comes after
-// scale * q.k, and before the softmax. No other file knows what an option does to a score.
+// Applies softcap, ALiBi, bias, mask, patterns and band to the scores, in both passes. That comes
+// after scale * q.k, and before the softmax. No other file knows what an option does to a score.
 #if defined(ATTND_CPU_SCORES_INL_H_) == defined(HWY_TARGET_TOGGLE)  // Once for each Highway target.
 #ifdef ATTND_CPU_SCORES_INL_H_
 #undef ATTND_CPU_SCORES_INL_H_
@@ -43,11 +43,13 @@ HWY_INLINE Vector SoftCapSlope(Vector s, Vector inverse_cap) {
 class ScoreTile {
  public:
   ScoreTile(const Task& task, const Panel& panel, const SeenKeys& seen, float* scores)
-      : scoring_(task.segment->scoring),
+      : task_(task),
+        scoring_(task.segment->scoring),
         sequence_(task.sequence),
         panel_(panel),
         keys_(seen.keys),
         needs_mask_(seen.needs_mask),
+        needs_patterns_(seen.needs_patterns),
         scores_(scores) {}
 
   // Each of the two buffers has room for a tile.
@@ -65,6 +67,7 @@ class ScoreTile {
         return Hide(hn::Eq(Read(addend + Index(key, lane)), Splat(0)), s);
       });
     }
+    if (needs_patterns_) ApplyPatterns();
     ApplyBand();
   }
 
@@ -141,6 +144,23 @@ class ScoreTile {
     Transpose(rows, kTileKeys, panel_.slots, keys_.size(), transposed, kPanelSlots);
   }
 
+  HWY_NOINLINE void ApplyPatterns() const {
+    ForEachPatternPiece(task_, panel_, keys_, [&](Range piece, const auto& shown) HWY_ATTR {
+      int32_t begins[kPanelSlots], ends[kPanelSlots];
+      for (int lane = 0; lane < panel_.vectors * kLanes; ++lane) {
+        const Range own = shown(lane);
+        begins[lane] = own.begin;
+        ends[lane] = own.end;
+      }
+      Update(piece, [&](Vector s, int key, int lane) HWY_ATTR {
+        const auto at = hn::Set(Ints(), key);
+        const auto hidden = hn::Or(hn::Lt(at, hn::LoadU(Ints(), begins + lane)),
+                                   hn::Not(hn::Lt(at, hn::LoadU(Ints(), ends + lane))));
+        return Hide(hn::RebindMask(Floats(), hidden), s);
+      });
+    });
+  }
+
   // Touches only the keys that an edge of the band hides from some row of the panel.
   void ApplyBand() const {
     const Band band = scoring_.band;
@@ -163,11 +183,12 @@ class ScoreTile {
     }
   }
 
+  const Task& task_;
   const Scoring& scoring_;
   const int32_t sequence_;
   const Panel& panel_;
   const Range keys_;
-  const bool needs_mask_;
+  const bool needs_mask_, needs_patterns_;
   float* const scores_;
 };
 

@@ -41,6 +41,8 @@ struct Task {
   int32_t split = 0;
   int32_t splits = 1;
   float* partial = nullptr;
+  // With key indices, a tile is gathered: its key n is then key gathered[n] of the sequence.
+  const int32_t* gathered = nullptr;
 
   int32_t Row(int slot) const {
     return static_cast<int32_t>((first_slot + slot) / GroupSize(*segment));

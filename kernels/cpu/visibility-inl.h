@@ -1,8 +1,8 @@
 // Finds the keys that a group of queries can see, so that both passes can skip all other keys.
 //
 // The group is a Panel (panel-inl.h). Each of its *slots* is one row of q under one head (task.h).
-// Two things can hide a key from a slot. One is the request's mask. The other is its Band, which
-// stands for the causal flag, the window and the sink tokens.
+// A key can be hidden from a slot by the request's mask, by its key ranges and its block mask, and
+// by its Band, which stands for the causal flag, the window and the sink tokens.
 //
 // This file is compiled once for each Highway target.
 #if defined(ATTND_CPU_VISIBILITY_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
 #include "attnd/kernels/segment.h"
 #include "hwy/highway.h"
@@ -27,9 +28,33 @@ namespace attnd::cpu::HWY_NAMESPACE {
 // SeenKeys says which keys of one tile a panel has to visit. It depends only on the panel's own
 // rows and on the tile.
 struct SeenKeys {
-  Range keys;               // No slot sees any key of the tile outside this range.
-  bool needs_mask = false;  // Whether the mask hides one of `keys` from some slot.
+  Range keys;                   // No slot sees any key of the tile outside this range.
+  bool needs_mask = false;      // Whether the mask hides one of `keys` from some slot.
+  bool needs_patterns = false;  // Whether the key ranges or the block mask do.
 };
+
+// Cuts `keys` where the block mask's blocks end. For each piece, calls visit(piece, shown), where
+// shown(lane) gives the keys of that piece that the key ranges and the block mask show to a slot.
+template <typename Visit>
+HWY_INLINE void ForEachPatternPiece(const Task& task, const Panel& panel, Range keys,
+                                    const Visit& visit) {
+  const Patterns& patterns = task.segment->patterns;
+  const BlockMask& blocks = patterns.block_mask;
+  const bool has_blocks = blocks.data != nullptr;
+  for (int key = keys.begin; key < keys.end;) {
+    const int block = has_blocks ? blocks.KeyBlock(key) : 0;
+    const Range piece = {key, has_blocks ? Min(keys.end, blocks.FirstKey(block + 1)) : keys.end};
+    visit(piece, [&](int lane) -> Range {
+      const int row = panel.rows[lane];
+      if (has_blocks &&
+          !blocks.Shows(task.sequence, panel.heads[lane], blocks.RowBlock(row), block))
+        return {};
+      const Range own = patterns.RangeOf(task.sequence, row, piece.end);
+      return {Max(own.begin, piece.begin), own.end};
+    });
+    key = piece.end;
+  }
+}
 
 // A Visibility finds the SeenKeys of one panel, tile by tile. It reads the mask for many tiles at a
 // time, since memory is slow to give short pieces of many rows.
@@ -39,10 +64,15 @@ class Visibility {
   // the tile must start before that key. Every call on one Visibility must give the same panel.
   SeenKeys Find(const Task& task, const Panel& panel, int tile, int key_end) {
     const Scoring& scoring = task.segment->scoring;
-    const Range keys = KeysInBand(scoring.band, panel.row_range, tile, key_end);
-    if (keys.empty() || scoring.mask.data == nullptr) return {keys};
+    SeenKeys seen = {KeysInBand(scoring.band, panel.row_range, tile, key_end)};
+    if (!seen.keys.empty() && task.segment->patterns.masks())
+      seen = InPatterns(task, panel, seen.keys);
+    if (seen.keys.empty() || scoring.mask.data == nullptr) return seen;
     if (!scanned_.contains(tile)) Scan(task, panel, tile, key_end);
-    return seen_[tile - scanned_.begin];
+    const SeenKeys& in_mask = seen_[tile - scanned_.begin];
+    return {{Max(seen.keys.begin, in_mask.keys.begin), Min(seen.keys.end, in_mask.keys.end)},
+            in_mask.needs_mask,
+            seen.needs_patterns};
   }
 
  private:
@@ -79,6 +109,35 @@ class Visibility {
     return {begin, window_begin < end ? end : std::min(end, band.sink_end)};
   }
 
+  // Widens `hull` so that it covers `keys` too.
+  static void Cover(Range keys, Range& hull) {
+    if (keys.empty()) return;
+    hull = hull.empty() ? keys : Range{Min(hull.begin, keys.begin), Max(hull.end, keys.end)};
+  }
+
+  // Returns those of a tile's `keys` that the key ranges and the block mask leave.
+  HWY_NOINLINE SeenKeys InPatterns(const Task& task, const Panel& panel, Range keys) {
+    if (!in_ranges_) {
+      const Segment& segment = *task.segment;
+      Range hull;
+      for (int row = panel.row_range.begin; row < panel.row_range.end; ++row)
+        Cover(segment.patterns.RangeOf(task.sequence, row, segment.kv_len), hull);
+      in_ranges_ = hull;
+    }
+    SeenKeys seen;
+    keys = {Max(keys.begin, in_ranges_->begin), Min(keys.end, in_ranges_->end)};
+    int pairs = 0;
+    ForEachPatternPiece(task, panel, keys, [&](Range /*piece*/, const auto& shown) {
+      for (int slot = 0; slot < panel.slots; ++slot) {
+        const Range own = shown(slot);
+        Cover(own, seen.keys);
+        pairs += Max(0, own.size());
+      }
+    });
+    seen.needs_patterns = pairs < panel.slots * seen.keys.size();
+    return seen;
+  }
+
   HWY_NOINLINE void Scan(const Task& task, const Panel& panel, int first_tile, int key_end) {
     const Band& band = task.segment->scoring.band;
     const ScoreView& mask = task.segment->scoring.mask;
@@ -107,7 +166,8 @@ class Visibility {
     }
   }
 
-  Range scanned_;  // The tiles that seen_ describes.
+  std::optional<Range> in_ranges_;  // No key range of the panel reaches outside this.
+  Range scanned_;                   // The tiles that seen_ describes.
   SeenKeys seen_[kScanTiles];
 };
 

@@ -5,6 +5,7 @@ set(hopper_sources
 set(portable_sources
   byte_copy.cu quantize.cu row_copy.cu
   sm80/bfloat16.cu sm80/float16.cu sm80/float32.cu
+  indexed/bfloat16.cu indexed/float16.cu indexed/float32.cu
   backward/bias.cu backward/rows.cu
   backward/sm80/bfloat16.cu backward/sm80/float16.cu backward/sm80/float32.cu)
 attnd_folder(attnd_kernels_cuda INSTALL kernels

@@ -36,11 +36,12 @@ absl::Status CheckItems(int64_t items) {
 // Adds the segment in slices of as many columns of v and out as the kernel holds. Each slice writes
 // the same lse.
 void AddInSlices(Segment segment, const Kernel& kernel, std::vector<Segment>& to) {
-  const int64_t slice_bytes = int64_t{kernel.value_dim} * SizeOf(segment.dtype);
+  const auto slice_bytes = [&](DType dtype) { return int64_t{kernel.value_dim} * SizeOf(dtype); };
   for (; segment.value_dim > kernel.value_dim; segment.value_dim -= kernel.value_dim) {
     to.emplace_back(segment).value_dim = kernel.value_dim;
-    segment.v.data = static_cast<const std::byte*>(segment.v.data) + slice_bytes;
-    segment.out.data = static_cast<std::byte*>(segment.out.data) + slice_bytes;
+    segment.v.data =
+        static_cast<const std::byte*>(segment.v.data) + slice_bytes(segment.kv_dtype());
+    segment.out.data = static_cast<std::byte*>(segment.out.data) + slice_bytes(segment.dtype);
   }
   to.push_back(segment);
 }

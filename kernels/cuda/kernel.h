@@ -13,9 +13,10 @@ namespace attnd::gpu {
 // the build short.
 enum class Variant : uint8_t {
   kPlain,    // It computes the scale, the band and the sinks.
-  kMasked,   // It adds only a mask. Hopper's forward kernels have this variant.
+  kMasked,   // It adds only a mask, key ranges and a block mask. Hopper's forward pass has it.
   kDropout,  // It adds only dropout. Hopper's fused backward kernel has this variant.
   kGeneral,  // It adds every option, and dropout. In the sm_80 family, it also reads pages.
+  kIndexed,  // It has every option too, but attends only to the keys that key indices list.
 };
 
 enum class Family : uint8_t {
@@ -81,6 +82,9 @@ std::vector<Kernel> Sm90Float16Fp8Kernels();
 std::vector<Kernel> Sm80BFloat16Kernels();
 std::vector<Kernel> Sm80Float16Kernels();
 std::vector<Kernel> Sm80Float32Kernels();
+std::vector<Kernel> IndexedBFloat16Kernels();
+std::vector<Kernel> IndexedFloat16Kernels();
+std::vector<Kernel> IndexedFloat32Kernels();
 std::vector<Kernel> Sm90BFloat16BackwardKernels();
 std::vector<Kernel> Sm90Float16BackwardKernels();
 std::vector<Kernel> Sm80BFloat16BackwardKernels();

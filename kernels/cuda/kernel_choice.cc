@@ -15,10 +15,11 @@ Variant NeededVariant(const Segment& segment, Family family) {
   if (family == Family::kSm80 &&
       (segment.page_table.pages != nullptr || segment.q_len <= kFewQueries))
     return Variant::kGeneral;
-  return VariantFor(segment.scoring);
+  return VariantFor(segment);
 }
 
 bool SuitsOptions(const Kernel& kernel, const Segment& segment) {
+  if (segment.patterns.indexed()) return kernel.variant == Variant::kIndexed;
   return kernel.variant == Variant::kGeneral ||
          kernel.variant == NeededVariant(segment, kernel.family);
 }
@@ -44,6 +45,7 @@ bool SuitsLengths(const Kernel& kernel, const Segment& segment) {
 
 // A kernel with FP8 scores is quicker than widening, unless it pads v to twice its columns.
 bool SuitsFp8(const Kernel& kernel, const Segment& segment) {
+  if (kernel.variant == Variant::kIndexed) return true;  // It reads pages of either kind.
   if (!kernel.fp8_scores) return kernel.fp8 == ReadsFp8InPlace(segment);
   return segment.q_dtype() == DType::kFloat8E4M3 && 2 * segment.value_dim > kernel.value_dim;
 }
@@ -53,7 +55,7 @@ bool SuitsFp8(const Kernel& kernel, const Segment& segment) {
 std::string Kernel::DefaultName() const {
   constexpr const char* kFamilies[] = {"sm80_", "sm90_"};
   constexpr const char* kStages[] = {"", "prepare_", "backward_", "finish_"};
-  constexpr const char* kVariants[] = {"", "_masked", "_dropout", "_general"};
+  constexpr const char* kVariants[] = {"", "_masked", "_dropout", "_general", "_indexed"};
   return absl::StrCat(kFamilies[static_cast<int>(family)], kStages[static_cast<int>(stage)],
                       Name(dtype), "_d", head_dim,
                       value_dim != head_dim ? absl::StrCat("_dv", value_dim) : "",
@@ -70,14 +72,16 @@ std::vector<const Kernel*> KernelsFor(Family newest) {
       Sm90Float16Kernels(),          Sm80BFloat16Kernels(),         Sm80Float16Kernels(),
       Sm80Float32Kernels(),          Sm90BFloat16BackwardKernels(), Sm90Float16BackwardKernels(),
       Sm80BFloat16BackwardKernels(), Sm80Float16BackwardKernels(),  Sm80Float32BackwardKernels(),
-      PrepareAndFinishKernels()};
+      PrepareAndFinishKernels(),     IndexedBFloat16Kernels(),      IndexedFloat16Kernels(),
+      IndexedFloat32Kernels()};
   std::vector<const Kernel*> kernels;
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {
       // Hopper's own tensor core instructions have no float32. Nor has it kernels for wide heads,
-      // or for FP8 pages with every option.
+      // for key indices, or for FP8 pages with every option.
       const bool everywhere = kernel.dtype == DType::kFloat32 ||
                               (kernel.fp8 && kernel.family == Family::kSm80) || kernel.wide() ||
+                              kernel.variant == Variant::kIndexed ||
                               kernel.stage == Stage::kPrepare || kernel.stage == Stage::kFinish;
       if (kernel.family == newest || everywhere) kernels.push_back(&kernel);
     }
@@ -88,7 +92,8 @@ std::vector<const Kernel*> KernelsFor(Family newest) {
 bool ReadsFp8InPlace(const Segment& segment) {
   return segment.q_dtype() != segment.kv_dtype() && segment.page_table.pages != nullptr &&
          segment.dtype != DType::kFloat32 && (segment.head_dim | segment.value_dim) % 16 == 0 &&
-         Max(segment.head_dim, segment.value_dim) <= kMaxTunedHeadDim;
+         (segment.patterns.indexed() ||
+          Max(segment.head_dim, segment.value_dim) <= kMaxTunedHeadDim);
 }
 
 absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& kernels,

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "kernels/cuda/kernel_choice.h"
+
 namespace attnd::gpu {
 namespace {
 
@@ -157,7 +159,7 @@ Segment Place(const Segment& segment, const Kernel& kernel, Places& places) {
   } else {
     places.PackIfNeeded(packed.q, places.q, {segment.rows});
   }
-  const bool widens = segment.fp8 != Fp8Inputs::kNone && !kernel.fp8;
+  const bool widens = segment.fp8 != Fp8Inputs::kNone && !ReadsFp8InPlace(segment);
   if (!widens && (segment.page_table.pages == nullptr || segment.kv_len == 0)) {
     places.PackIfNeeded(packed.k, places.k, visited);
     places.PackIfNeeded(packed.v, places.v, visited);

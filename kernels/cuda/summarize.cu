@@ -13,7 +13,8 @@ constexpr int kCellSize = Summary::kCellSize;
 constexpr uint8_t kBothFlags = Summary::kShows | Summary::kMatters;
 
 struct JobList {
-  static constexpr size_t kCapacity = 24;  // This many jobs fit the 4 KiB of a kernel's arguments.
+  // This many jobs fit the 4 KiB of a kernel's arguments.
+  static constexpr size_t kCapacity = 4096 / sizeof(SummaryJob);
   SummaryJob jobs[kCapacity];
 };
 
@@ -62,21 +63,50 @@ ATTND_DEVICE uint32_t ReadCell(const ScoreView& view, int64_t offset, int rows, 
   return flags;
 }
 
-ATTND_DEVICE uint32_t SummarizeCell(const SummaryJob& job, uint32_t cell) {
-  const auto take = [&cell](uint32_t count) {
-    const uint32_t digit = cell % count;
-    cell /= count;
-    return static_cast<int32_t>(digit);
-  };
-  const int key = take(job.key_cells()) * kCellSize;
-  const int row = job.rows.begin + take(job.row_cells()) * kCellSize;
-  const int head = take(job.heads);
-  const int rows = Min(kCellSize, job.rows.end - row), keys = Min(kCellSize, job.kv_len - key);
-  const KeyTiles in_band = VisitedTiles(job.band, {row, row + rows}, job.kv_len, kCellSize);
-  if (in_band.CountBefore(key / kCellSize + 1) == in_band.CountBefore(key / kCellSize)) return 0;
-  if (key >= job.keys.end || key + keys <= job.keys.begin) return kBothFlags;
+// A Cell names the scores that one byte of a summary describes.
+struct Cell {
+  int32_t sequence, head;
+  Range rows, keys;
+};
 
-  const int64_t offset = job.view.Offset(job.sequences.begin + cell, head, row, key);
+// Returns the flags of scores that have to pass two tests, from those of each test.
+ATTND_DEVICE uint32_t BothOf(uint32_t a, uint32_t b) {
+  return (a & b & Summary::kShows) | ((a | b) & Summary::kMatters);
+}
+
+// The whole warp calls this, for cells of the same rows.
+ATTND_DEVICE uint32_t FlagsOfRanges(const SummaryJob& job, const Cell& cell) {
+  Range of_some = {job.kv_len, 0}, of_all = {0, job.kv_len};
+  for (int row = cell.rows.begin + Lane(); row < cell.rows.end; row += kWarpSize) {
+    const Range own = job.patterns.RangeOf(cell.sequence, row, job.kv_len);
+    if (!own.empty()) of_some = {Min(of_some.begin, own.begin), Max(of_some.end, own.end)};
+    of_all = {Max(of_all.begin, own.begin), Min(of_all.end, own.end)};
+  }
+  of_some = {__reduce_min_sync(kAllLanes, of_some.begin),
+             __reduce_max_sync(kAllLanes, of_some.end)};
+  of_all = {__reduce_max_sync(kAllLanes, of_all.begin), __reduce_min_sync(kAllLanes, of_all.end)};
+  const bool shows = of_some.begin < cell.keys.end && cell.keys.begin < of_some.end;
+  const bool matters = cell.keys.begin < of_all.begin || of_all.end < cell.keys.end;
+  return (shows ? Summary::kShows : 0) | (matters ? Summary::kMatters : 0);
+}
+
+ATTND_DEVICE uint32_t FlagsOfBlocks(const BlockMask& blocks, const Cell& cell) {
+  const Range rows = {blocks.RowBlock(cell.rows.begin), blocks.RowBlock(cell.rows.end - 1) + 1};
+  const Range keys = {blocks.KeyBlock(cell.keys.begin), blocks.KeyBlock(cell.keys.end - 1) + 1};
+  uint32_t flags = 0;
+  for (int row = rows.begin; row < rows.end && flags != kBothFlags; ++row) {
+    for (int key = keys.begin; key < keys.end; ++key)
+      flags |=
+          blocks.Shows(cell.sequence, cell.head, row, key) ? Summary::kShows : Summary::kMatters;
+  }
+  return flags;
+}
+
+// The whole warp calls this, for the same cell.
+ATTND_DEVICE uint32_t FlagsOfView(const SummaryJob& job, const Cell& cell) {
+  const int rows = cell.rows.size(), keys = cell.keys.size();
+  const int64_t offset =
+      job.view.Offset(cell.sequence, cell.head, cell.rows.begin, cell.keys.begin);
   const auto read = [&]<typename Bits>(Bits hidden) {
     return job.wide ? ReadCell<Bits, uint4>(job.view, offset, rows, keys, hidden)
                     : ReadCell<Bits, Bits>(job.view, offset, rows, keys, hidden);
@@ -87,16 +117,48 @@ ATTND_DEVICE uint32_t SummarizeCell(const SummaryJob& job, uint32_t cell) {
   return read(static_cast<uint16_t>(job.view.dtype == DType::kFloat16 ? 0xfc00 : 0xff80));
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+ATTND_DEVICE uint32_t FlagsOfCell(const SummaryJob& job, const Cell& cell) {
+  uint32_t flags = job.patterns.key_ranges != nullptr ? FlagsOfRanges(job, cell) : Summary::kShows;
+  const KeyTiles in_band = VisitedTiles(job.band, cell.rows, job.kv_len, kCellSize);
+  const int key_cell = cell.keys.begin / kCellSize;
+  if (in_band.CountBefore(key_cell + 1) == in_band.CountBefore(key_cell)) return 0;
+  if (cell.keys.begin >= job.keys.end || cell.keys.end <= job.keys.begin) return kBothFlags;
+  if (job.patterns.block_mask.data != nullptr)
+    flags = BothOf(flags, FlagsOfBlocks(job.patterns.block_mask, cell));
+  if (!job.reads_view()) return job.view.data != nullptr ? flags | Summary::kMatters : flags;
+  // The lanes must agree, even if the caller changes the block mask meanwhile.
+  if (!__any_sync(kAllLanes, flags & Summary::kShows)) return flags;
+  return BothOf(flags, FlagsOfView(job, cell));
+}
+
+// Writes the cells that fall to warp number `warp` of a job.
+ATTND_DEVICE void SummarizeCells(const SummaryJob& job, uint32_t warp) {
+  const auto take = [&warp](uint32_t count) {
+    const uint32_t digit = warp % count;
+    warp /= count;
+    return static_cast<int32_t>(digit);
+  };
+  const int key_cell = take(job.row_warps()) * job.warp_cells() + (job.reads_view() ? 0 : Lane());
+  uint8_t* const to = job.summary.cells + warp * job.key_cells() + key_cell;
+  const int key = Min(key_cell, job.key_cells() - 1) * kCellSize;
+  const int row = job.rows.begin + take(job.row_cells()) * kCellSize;
+  const int head = take(job.heads);
+  const uint32_t flags = FlagsOfCell(job, {.sequence = job.sequences.begin + static_cast<int>(warp),
+                                           .head = head,
+                                           .rows = {row, Min(row + kCellSize, job.rows.end)},
+                                           .keys = {key, Min(key + kCellSize, job.kv_len)}});
+  if (Lane() < job.warp_cells() && key_cell < job.key_cells()) *to = flags;
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     Summarize(const __grid_constant__ JobList list) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
   const SummaryJob& job = list.jobs[blockIdx.y];
-  for (uint32_t cell = blockIdx.x * kWarps + threadIdx.x / kWarpSize; cell < job.cells();
-       cell += gridDim.x * kWarps) {
-    const uint32_t flags = SummarizeCell(job, cell);
-    if (Lane() == 0) job.summary.cells[cell] = flags;
+  for (uint32_t warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize; warp < job.warps();
+       warp += gridDim.x * kWarps) {
+    SummarizeCells(job, warp);
   }
 }
 
@@ -106,12 +168,12 @@ cudaError_t LaunchSummaries(std::span<const SummaryJob> jobs, cudaStream_t strea
   while (!jobs.empty()) {
     const size_t count = std::min(jobs.size(), JobList::kCapacity);
     JobList list;
-    int64_t most_cells = 0;
+    int64_t most_warps = 0;
     for (size_t i = 0; i < count; ++i) {
       list.jobs[i] = jobs[i];
-      most_cells = std::max(most_cells, jobs[i].cells());
+      most_warps = std::max(most_warps, jobs[i].warps());
     }
-    const dim3 grid(std::min<int64_t>(CeilDiv<int64_t>(most_cells, kWarps), kMaxBlocksPerJob),
+    const dim3 grid(std::min<int64_t>(CeilDiv<int64_t>(most_warps, kWarps), kMaxBlocksPerJob),
                     count);
     void* arguments[] = {&list};
     const cudaError_t error =

@@ -1,4 +1,4 @@
-// This kernel writes the summaries of masks and biases.
+// This kernel writes the summaries of masks, sparse patterns and biases.
 #pragma once
 
 #include <cuda_runtime_api.h>

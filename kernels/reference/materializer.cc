@@ -4,6 +4,7 @@
 #include <array>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -146,6 +147,40 @@ void Materializer::LoadScoreRow(const TensorSpec& spec, const void* data, const 
   values.resize(kv_len_, values.empty() ? 0 : values.front());
 }
 
+// Finds how often the sparse patterns let each key count. An index out of range names no key.
+void Materializer::CountByPatterns(const Row& row, int64_t k_offset) {
+  const auto integer = [](const void* data, int64_t n) {
+    int32_t value = 0;
+    std::memcpy(&value, static_cast<const std::byte*>(data) + n * sizeof(value), sizeof(value));
+    return int64_t{value};
+  };
+  const int64_t token = FirstQuery(row.sequence) + row.query;
+  counts_.assign(kv_len_, spec_.key_indices ? 0 : 1);
+  if (spec_.key_indices) {
+    const int64_t lists = spec_.key_indices->shape.end()[-2], n = spec_.key_indices->shape.back();
+    for (int64_t i = 0; i < n; ++i) {
+      const int64_t j = integer(buffers_.key_indices, (token * lists + kv_head_ % lists) * n + i);
+      if (j != -1 && k_offset <= j && j < k_offset + kv_len_) ++counts_[j - k_offset];
+    }
+  }
+  if (spec_.key_ranges) {
+    const int64_t first = integer(buffers_.key_ranges, 2 * token);
+    const int64_t end = integer(buffers_.key_ranges, 2 * token + 1);
+    for (int64_t key = 0; key < kv_len_; ++key) {
+      if (k_offset + key < first || k_offset + key >= end) counts_[key] = 0;
+    }
+  }
+  if (spec_.block_mask) {
+    const int64_t size = options_.block_size, columns = ScoreShape(*spec_.block_mask).back();
+    const uint8_t* const blocks =
+        static_cast<const uint8_t*>(buffers_.block_mask) +
+        FirstOfScoreRow(*spec_.block_mask, {row.sequence, row.query / size, row.head});
+    for (int64_t key = 0; key < kv_len_; ++key) {
+      if (blocks[columns == 1 ? 0 : (key + options_.block_offset) / size] == 0) counts_[key] = 0;
+    }
+  }
+}
+
 void Materializer::FindVisibleKeys(const Row& row) {
   const int64_t q_len = FirstQuery(row.sequence + 1) - FirstQuery(row.sequence);
   const int64_t k_offset = ForSequence(options_.k_offset, row.sequence, 0);
@@ -154,6 +189,8 @@ void Materializer::FindVisibleKeys(const Row& row) {
   distance_to_first_key_ = p - k_offset;
   if (spec_.bias) LoadScoreRow(*spec_.bias, buffers_.bias, row, bias_);
   if (spec_.mask) LoadScoreRow(*spec_.mask, buffers_.mask, row, mask_);
+
+  CountByPatterns(row, k_offset);
 
   visible_.clear();
   for (int64_t key = 0; key < kv_len_; ++key) {
@@ -164,8 +201,8 @@ void Materializer::FindVisibleKeys(const Row& row) {
         (options_.window_right != kUnbounded && j - p > options_.window_right) ||
         (options_.window_left != kUnbounded && p - j > options_.window_left && !sink_token) ||
         (spec_.mask && mask_[key] == 0) || (spec_.bias && bias_[key] == -kInfinity);
-    if (!hidden) {
-      visible_.push_back(key);
+    if (!hidden && counts_[key] > 0) {
+      visible_.insert(visible_.end(), counts_[key], key);
     } else if (std::ranges::binary_search(unsafe_keys_, key) ||
                (spec_.bias && !(bias_[key] < kInfinity))) {
       result_.may_be_nan = true;

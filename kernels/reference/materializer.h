@@ -94,6 +94,7 @@ class Materializer {
  private:
   void LoadScoreRow(const TensorSpec& spec, const void* data, const Row& row,
                     std::vector<float>& values) const;
+  void CountByPatterns(const Row& row, int64_t k_offset);
   void FindVisibleKeys(const Row& row);
   void FindDropoutFactors(const Row& row);
   template <typename T, typename Round>
@@ -114,7 +115,8 @@ class Materializer {
 
   // The row.
   std::vector<float> q_, bias_, mask_;
-  std::vector<int64_t> visible_;
+  std::vector<int32_t> counts_;   // One for each key.
+  std::vector<int64_t> visible_;  // A key stands here as often as key_indices lists it.
   int64_t distance_to_first_key_ = 0;
   std::vector<double> dropout_factors_;  // One for each visible key, or none.
   double slope_ = 0;

@@ -73,7 +73,10 @@ absl::StatusOr<Problem> StepRequest::ToProblem(const CacheSpec& spec, int64_t le
                          .v = tensor(length, dims.value_dim),
                          .bias = bias,
                          .mask = mask,
-                         .options = options};
+                         .options = options,
+                         .key_ranges = key_ranges,
+                         .block_mask = block_mask,
+                         .key_indices = key_indices};
   if (spec.value_in_key) {
     problem.v = {};
     problem.options.value_dim = dims.value_dim;

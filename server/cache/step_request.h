@@ -20,7 +20,7 @@ struct StepRequest {
   uint64_t append_id = 0;
   uint64_t sequence = 0;
 
-  std::optional<TensorSpec> q, k, v, bias, mask;
+  std::optional<TensorSpec> q, k, v, bias, mask, key_ranges, block_mask, key_indices;
   AttentionOptions options;
   bool uses_layer_window = true;
 

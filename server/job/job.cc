@@ -133,10 +133,15 @@ absl::Status Job::Bind(const Operation& operation, const JobLayout& layout,
     }
     tensors_[role] = {places[role], bytes, operation.row_bytes(role)};
   }
+  const auto [refused_offset, refused_bytes] = layout.refused_indices;
+  refused_indices_ = {reinterpret_cast<int32_t*>(io_buffer_ ? io_buffer_->Place(refused_bytes)
+                                                            : block + refused_offset),
+                      refused_bytes / sizeof(int32_t)};
   const int32_t* const table =
       layout.page_table.bytes > 0 ? PagedKeys::Table(pages_, page_table_).data() : nullptr;
   BackwardBuffers buffers = MakeBuffers(places, layout, block, pages_);
   buffers.forward.page_table.host_pages = table;
+  buffers.forward.refused_indices = refused_indices_.data();
   plan_.Bind(operation, buffers, block + layout.scratch.offset);
   const AttentionOptions& options = operation.forward().spec().options;
   const auto to = [&](const JobLayout::Extent& extent, const void* from) {
@@ -145,7 +150,43 @@ absl::Status Job::Bind(const Operation& operation, const JobLayout& layout,
   const Copy copies[] = {
       to(layout.alibi_slopes, options.alibi_slopes.data()), to(layout.sinks, options.sinks.data()),
       to(layout.scales, operation.forward().scales().data()), to(layout.page_table, table)};
-  return Upload(copies);
+  ATTND_RETURN_IF_ERROR(Upload(copies));
+  return ClearRefusedIndices();
+}
+
+absl::Status Job::ClearRefusedIndices() const {
+  if (io_buffer_ || refused_indices_.empty()) {
+    std::ranges::fill(refused_indices_, kNoKey);
+    return absl::OkStatus();
+  }
+  const std::vector<int32_t> none(refused_indices_.size(), kNoKey);
+  const Copy copy = {refused_indices_.data(), none.data(),
+                     std::ssize(std::as_bytes(std::span(none)))};
+  return device_.Upload({&copy, 1});
+}
+
+absl::StatusOr<Job::Refusals> Job::RefusedIndices() const {
+  if (refused_indices_.empty()) return Refusals();
+  std::vector<int32_t> indices(refused_indices_.size());
+  if (io_buffer_) {
+    std::ranges::copy(refused_indices_, indices.begin());
+  } else {
+    const Copy copy = {indices.data(), refused_indices_.data(),
+                       std::ssize(std::as_bytes(refused_indices_))};
+    ATTND_RETURN_IF_ERROR(device_.Download({&copy, 1}));
+  }
+  Refusals refusals;
+  // A stateless request needs only one, and may have far more sequences than a batch has caches.
+  const size_t most = std::max<size_t>(1, pages_.size());
+  for (const Segment& segment : plan_.forward_segments()) {
+    const int64_t first = segment.patterns.key_indices.refused - refused_indices_.data();
+    for (int64_t n = first; n < first + segment.batch && refusals.size() < most; ++n) {
+      if (indices[n] == kNoKey) continue;
+      refusals.emplace_back(
+          n, IndexOutOfRange(indices[n], segment.patterns.first_key, segment.kv_len));
+    }
+  }
+  return refusals;
 }
 
 absl::Status Job::TakeInPlaceInputs(const JobInputs& inputs) {

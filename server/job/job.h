@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -90,6 +91,13 @@ class Job {
   int64_t filled_bytes(Role role) const;
   bool computed() const { return progress().blocks_done == plan_.blocks(); }
 
+  // Once the job is computed, returns the sequences in whose key_indices the kernel met an index
+  // out of range, each with its INVALID_ARGUMENT. Their results are void. Only the kernel can tell,
+  // since the caller may change its memory until then. Of a stateless request's, this gives the
+  // first.
+  using Refusals = std::vector<std::pair<int64_t, absl::Status>>;
+  absl::StatusOr<Refusals> RefusedIndices() const;
+
   // Returns the stats without the upload, download and total times, which only the session knows.
   RequestStats stats() const;
 
@@ -110,6 +118,7 @@ class Job {
 
   void TakeIoBuffer(const JobLayout& layout, const JobInputs& inputs);
   absl::Status Bind(const Operation& operation, const JobLayout& layout, const JobInputs& inputs);
+  absl::Status ClearRefusedIndices() const;
   absl::Status TakeInPlaceInputs(const JobInputs& inputs);
   void PlanQuantizations();
   // Counts the chunks as written, and returns the copies that will make it so.
@@ -133,6 +142,7 @@ class Job {
   const int64_t input_bytes_, output_bytes_;
   std::optional<PinnedIoBuffer> io_buffer_;
   PerRole<Tensor> tensors_;
+  std::span<int32_t> refused_indices_;       // These lie in io_buffer_, or else on the device.
   std::vector<Copy> fetches_;                // The first launch makes these copies.
   std::vector<Quantization> quantizations_;  // The first launch then does these.
   WorkPlan plan_;

@@ -22,7 +22,10 @@ BackwardBuffers ToBuffers(const PerRole<std::byte*>& at, std::byte* alibi_slopes
                                          .sinks = floats(sinks),
                                          .out = at[Role::kOut],
                                          .lse = floats(at[Role::kLse]),
-                                         .scales = floats(scales)},
+                                         .scales = floats(scales),
+                                         .key_ranges = at[Role::kKeyRanges],
+                                         .block_mask = at[Role::kBlockMask],
+                                         .key_indices = at[Role::kKeyIndices]},
                              .dout = at[Role::kDout],
                              .dq = at[Role::kDq],
                              .dk = at[Role::kDk],
@@ -62,6 +65,7 @@ JobLayout::JobLayout(const Operation& operation, const JobInputs& inputs, int64_
   alibi_slopes = place(bytes.alibi_slopes);
   sinks = place(bytes.sinks);
   scales = place(bytes.scales);
+  refused_indices = place(bytes.refused_indices);
   scratch = place(scratch_bytes);
   for (const Role role : OutputsOf(operation.pass())) add(role);
 }
@@ -79,6 +83,7 @@ BackwardBuffers BuffersToPlanWith(const JobInputs& inputs) {
     if (tensors[info.role] == nullptr) tensors[info.role] = aligned;
   }
   BackwardBuffers buffers = ToBuffers(tensors, aligned, aligned, aligned, aligned, inputs.pages);
+  buffers.forward.refused_indices = PlaceholderBuffers().refused_indices;
   buffers.bias_sums = PlaceholderBackwardBuffers().bias_sums;
   return buffers;
 }

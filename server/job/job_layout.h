@@ -44,7 +44,7 @@ struct JobLayout {
   // For a step's k and v, `bytes` counts only what the step appends. A tensor that lies in pages or
   // in place has no offset. But k and v wait in the block until a launch stores them as FP8.
   PerRole<Extent> tensors;
-  Extent alibi_slopes, sinks, scales, page_table, scratch;
+  Extent alibi_slopes, sinks, scales, page_table, refused_indices, scratch;
   int64_t total_bytes = 0;
 };
 

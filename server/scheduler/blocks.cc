@@ -28,10 +28,11 @@ Tiling TilingOf(const BackwardSegment& segment, const KernelPlan& kernel) {
 }
 
 double CostOfFirst(const Segment& segment, const KernelPlan& kernel, int32_t tokens) {
-  const int64_t pairs = std::max(VisiblePairs(segment.scoring.band, {0, tokens}, segment.kv_len),
+  const int64_t pairs = std::max(MostPairs(segment, {0, tokens}),
                                  int64_t{tokens} * std::clamp(segment.kv_len, 1, kernel.tile_keys));
   const int32_t dims = ChargedDim(segment.head_dim) + ChargedDim(segment.value_dim);
-  return CostOfPairs(segment, dims, pairs, segment.q_len);
+  // With key indices, no two rows share a tile.
+  return CostOfPairs(segment, dims, pairs, segment.patterns.indexed() ? 1 : segment.q_len);
 }
 
 double CostOfFirst(const BackwardSegment& segment, const KernelPlan& kernel, int32_t tokens) {

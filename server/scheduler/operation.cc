@@ -30,10 +30,15 @@ std::vector<Segment> Operation::Segments(const Buffers& buffers) const {
     Segment& row = segments.emplace_back(rows_[i]->Segments(own).front());
     row.scoring.bias = StartingAt(whole.scoring.bias, i, whole.kv_len - row.kv_len);
     row.scoring.mask = StartingAt(whole.scoring.mask, i, whole.kv_len - row.kv_len);
+    BlockMask& blocks = row.patterns.block_mask = whole.patterns.block_mask;
+    if (blocks.data != nullptr) blocks.data += i * blocks.batch_stride;
 
     const TensorBytes& bytes = rows_[i]->bytes();
     own.q = static_cast<const std::byte*>(own.q) + bytes.q;
     own.out = static_cast<std::byte*>(own.out) + bytes.out;
+    own.key_ranges = static_cast<const std::byte*>(own.key_ranges) + bytes.key_ranges;
+    own.key_indices = static_cast<const std::byte*>(own.key_indices) + bytes.key_indices;
+    own.refused_indices += bytes.refused_indices / SizeOf(DType::kInt32);
     own.lse += whole.lse.batch_stride;
     own.alibi_slopes += whole.scoring.alibi_batch_stride;
     const int32_t pages = CeilDiv(row.kv_len, kPageTokens);
@@ -52,6 +57,9 @@ int64_t Operation::most_segments() const {
 Operation::Tensor Operation::Find(Role role) const {
   const ProblemSpec& spec = forward_->spec();
   const TensorBytes& bytes = forward_->bytes();
+  const auto optional = [](const std::optional<TensorSpec>& tensor, int64_t size) {
+    return Tensor{tensor ? &*tensor : nullptr, size};
+  };
   switch (InfoOf(role).shaped_like) {
     case Role::kQ:
       return {&spec.q, bytes.q};
@@ -60,9 +68,15 @@ Operation::Tensor Operation::Find(Role role) const {
     case Role::kV:
       return {&spec.v, bytes.v};
     case Role::kBias:
-      return {spec.bias ? &*spec.bias : nullptr, bytes.bias};
+      return optional(spec.bias, bytes.bias);
     case Role::kMask:
-      return {spec.mask ? &*spec.mask : nullptr, bytes.mask};
+      return optional(spec.mask, bytes.mask);
+    case Role::kKeyRanges:
+      return optional(spec.key_ranges, bytes.key_ranges);
+    case Role::kBlockMask:
+      return optional(spec.block_mask, bytes.block_mask);
+    case Role::kKeyIndices:
+      return optional(spec.key_indices, bytes.key_indices);
     case Role::kOut:
       return {&forward_->out_spec(), bytes.out};
     case Role::kLse:
@@ -81,7 +95,7 @@ Operation::Tensor Operation::Find(Role role) const {
 
 int64_t Operation::row_bytes(Role role) const {
   const RoleInfo& info = InfoOf(role);
-  if (info.rows == nullptr || spec(role).shape.empty()) return 0;
+  if (info.rows == nullptr || !has(role) || spec(role).shape.empty()) return 0;
   const auto& [dtype, shape] = spec(role);
   return std::accumulate(shape.end() - info.row_axes, shape.end(), int64_t{SizeOf(dtype)},
                          std::multiplies());

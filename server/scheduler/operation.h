@@ -17,8 +17,8 @@ class Operation {
   Operation(const Problem& problem) : forward_(&problem) {}
   Operation(const BackwardProblem& problem) : forward_(&problem.forward()), backward_(&problem) {}
   // Makes the operation for a batch of caches. `rows` has the problem of each cache's step, without
-  // a bias or a mask. `tensors` describes the batch's tensors, and has one segment. A row of n keys
-  // uses the last n columns of its bias and its mask.
+  // a bias or either mask. `tensors` describes the batch's tensors, and has one segment. A row of n
+  // keys uses the last n columns of its bias and its mask, and the first ones of its block mask.
   Operation(const Problem& tensors, std::span<const Problem* const> rows)
       : forward_(&tensors), rows_(rows) {}
 
@@ -32,11 +32,11 @@ class Operation {
   int64_t most_segments() const;
 
   // In these four, the pass must use `role`. An absent tensor has 0 bytes. An absent bias,
-  // mask or dbias has no spec either.
+  // mask, pattern or dbias has no spec either.
   bool has(Role role) const { return Find(role).spec != nullptr; }
   const TensorSpec& spec(Role role) const { return *Find(role).spec; }
   int64_t bytes(Role role) const { return Find(role).bytes; }
-  int64_t row_bytes(Role role) const;  // 0 for bias, mask, dbias and an absent v.
+  int64_t row_bytes(Role role) const;  // 0 for a tensor that is absent, or needed whole.
 
   int64_t input_bytes() const;  // Includes the slopes and the sinks.
   int64_t output_bytes() const;

@@ -22,7 +22,10 @@ enum class Role {
   kDv,
   kDsinks,
   kDlse,
-  kDbias
+  kDbias,
+  kKeyRanges,
+  kBlockMask,
+  kKeyIndices
 };
 enum class Pass { kForward, kBackward };
 
@@ -63,6 +66,10 @@ inline constexpr RoleInfo kRoles[] = {
     {Role::kDsinks, "dsinks", Use::kNone,   Use::kOutput, Role::kDsinks, &Rows::sequences, 1},
     {Role::kDlse,   "dlse",   Use::kNone,   Use::kInput,  Role::kDlse,   &Rows::queries,   1},
     {Role::kDbias,  "dbias",  Use::kNone,   Use::kOutput, Role::kDbias,  nullptr,          0},
+    {Role::kKeyRanges, "key_ranges", Use::kInput, Use::kInput, Role::kKeyRanges, &Rows::queries, 1},
+    {Role::kBlockMask, "block_mask", Use::kInput, Use::kInput, Role::kBlockMask, nullptr, 0},
+    {Role::kKeyIndices, "key_indices", Use::kInput, Use::kInput, Role::kKeyIndices,
+     &Rows::queries, 2},
 };
 // clang-format on
 

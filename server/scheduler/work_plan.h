@@ -46,6 +46,8 @@ class WorkPlan {
 
   int64_t blocks() const { return totals_.blocks; }
   const std::string& kernel() const { return kernel_; }  // Several names are joined by commas.
+  // The plan must be that of a forward pass.
+  const std::vector<Segment>& forward_segments() const { return std::get<0>(segments_); }
   int64_t scratch_bytes() const { return scratch_bytes_; }
   int64_t workspace_bytes() const { return workspace_bytes_; }
   double flops() const { return flops_; }

@@ -96,7 +96,7 @@ absl::StatusOr<PerRole<CacheBatchSession::Input>> CacheBatchSession::FindInputs(
     }
   }
   for (const Role role : InputsOf(Pass::kForward)) {
-    if (bytes[role] == 0 || !HasRows(Operation(tensors_.value()).spec(role))) continue;
+    if (bytes[role] == 0 || !HasRows(role, Operation(tensors_.value()).spec(role))) continue;
     inputs[role].row_bytes = bytes[role] / std::ssize(rows_);
   }
   // They are copied in one go, which must not keep a polling thread for long.
@@ -202,6 +202,17 @@ std::optional<absl::Status> CacheBatchSession::Poll() {
   return PollFailure();
 }
 
+void CacheBatchSession::FailRowsWithBadIndices(Run& run) {
+  const absl::StatusOr<Job::Refusals> refusals = run.job->RefusedIndices();
+  if (!refusals.ok()) return Fail(run, refusals.status());
+  for (const auto& [sequence, why] : *refusals) {
+    Row& row = rows_[run.rows.begin + sequence];
+    row.step.reset();
+    row.failure = why;
+  }
+  if (std::ssize(*refusals) == run.rows.size()) run.job.reset();
+}
+
 void CacheBatchSession::ReadOutputs() {
   const Operation whole(tensors_.value());
   const auto part = [&](std::span<char> all, Range rows) {
@@ -236,6 +247,9 @@ void CacheBatchSession::ReadOutputs() {
 
 void CacheBatchSession::Respond() {
   const absl::Time start = setup_.clock.Now();
+  for (Run& run : runs_) {
+    if (run.job) FailRowsWithBadIndices(run);
+  }
   if (std::ranges::any_of(runs_, [](const Run& run) { return run.job != nullptr; })) ReadOutputs();
   const absl::Time now = setup_.clock.Now();
   for (Run& run : runs_) {
@@ -245,7 +259,7 @@ void CacheBatchSession::Respond() {
     stats.download_time = now - start;
     stats.total_time = now - start_;
     for (int i = run.rows.begin; i < run.rows.end; ++i) {
-      stats.resident_bytes += rows_[i].step->resident_bytes();
+      if (rows_[i].step) stats.resident_bytes += rows_[i].step->resident_bytes();
     }
     run.job.reset();
     AddPartResult(std::move(stats));

@@ -58,6 +58,7 @@ class CacheBatchSession final : public OneReplySession {
   void Fail(Run& run, const absl::Status& why);
   // Returns whether every run is computed, or has failed and freed its memory.
   bool SettleRuns();
+  void FailRowsWithBadIndices(Run& run);
   void ReadOutputs();
   void Respond();
 

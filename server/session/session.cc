@@ -94,6 +94,11 @@ std::optional<absl::Status> Session::PollFailure() {
   return WithOwnerAddress(error_, owner_address_);
 }
 
+absl::Status Session::CheckIndices() const {
+  ATTND_ASSIGN_OR_RETURN(const Job::Refusals refusals, job_->RefusedIndices());
+  return refusals.empty() ? absl::OkStatus() : refusals.front().second;
+}
+
 void Session::Complete(absl::Duration upload_time, absl::Duration download_time) {
   stats_ = job_->stats();
   stats_.upload_time = upload_time;

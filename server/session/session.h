@@ -110,6 +110,8 @@ class Session {
 
   // Returns the session's or the job's failure, once the request's memory has been freed.
   std::optional<absl::Status> PollFailure();
+  // Fails if the job, which is computed, has met a key index out of range.
+  absl::Status CheckIndices() const;
   // Takes the job's stats and frees its memory. Call it once all output has been read.
   void Complete(absl::Duration upload_time, absl::Duration download_time);
   // Lets an append take effect, and returns the final status.

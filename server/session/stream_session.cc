@@ -125,6 +125,7 @@ bool StreamSession::NextReply(v1::AttendStreamResponse& reply) {
   if (is_lane_) return has_chunk.value_or(false);
   const StreamTransfer::Progress progress = CatchUp();
   if (has_chunk.value_or(false)) return true;
+  if (error_.ok() && progress.done) Abort(CheckIndices());
   if (!error_.ok() || !progress.done || !transfer_->Close(absl::OkStatus())) return false;
   Complete(progress.last_input_at - start_, progress.download_time);
   ToProto(stats(), setup_.request_id, *reply.mutable_stats());

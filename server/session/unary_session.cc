@@ -87,6 +87,7 @@ absl::Status UnarySession::DownloadRound() {
 }
 
 absl::Status UnarySession::Respond() {
+  ATTND_RETURN_IF_ERROR(CheckIndices());
   std::vector<OutputChunk> outputs;
   for (const Role role : OutputsOf(job_->pass())) {
     if (slices_.holds(role) || !Describes(response_, role)) continue;

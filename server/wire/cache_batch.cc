@@ -23,6 +23,21 @@ std::vector<int64_t> OffsetOfRow(const std::vector<int64_t>& offsets, int row) {
   return offsets.size() > 1 ? std::vector{offsets[row]} : offsets;
 }
 
+int64_t Columns(const std::optional<TensorSpec>& tensor) {
+  return tensor && !tensor->shape.empty() ? tensor->shape.back() : 1;
+}
+
+// Returns how many keys the bias and the masks have room for, or 1 if they all broadcast. Nothing
+// of the step has been checked yet.
+int64_t WidthOf(const StepRequest& step) {
+  if (Columns(step.mask) != 1) return Columns(step.mask);
+  if (Columns(step.bias) != 1) return Columns(step.bias);
+  if (Columns(step.block_mask) == 1) return 1;
+  const auto bounded = [](int64_t n) { return std::clamp<int64_t>(n, 0, kMaxSequenceLength); };
+  return bounded(bounded(Columns(step.block_mask)) * bounded(step.options.block_size) -
+                 bounded(step.options.block_offset));
+}
+
 }  // namespace
 
 absl::StatusOr<CacheBatch> CacheBatch::Parse(const v1::CacheBatch& caches, StepRequest whole) {
@@ -42,11 +57,7 @@ absl::StatusOr<CacheBatch> CacheBatch::Parse(const v1::CacheBatch& caches, StepR
                            caches.append_ids().empty() ? 0 : caches.append_ids(i),
                            caches.sequences().empty() ? 0 : caches.sequences(i)});
   }
-  for (const auto* scores : {&batch.whole_.bias, &batch.whole_.mask}) {
-    if (*scores && !(*scores)->shape.empty() && (*scores)->shape.back() != 1) {
-      batch.width_ = (*scores)->shape.back();
-    }
-  }
+  batch.width_ = WidthOf(batch.whole_);
   ATTND_RETURN_IF_ERROR(batch.CheckTensors());
   ATTND_RETURN_IF_ERROR(batch.CheckNoCacheTwice());
   AttentionOptions& options = batch.whole_.options;
@@ -75,12 +86,24 @@ absl::Status CacheBatch::CheckTensors() const {
                      ", tokens, heads, dim], with a row for each of caches.cache_ids"));
   }
   if (!step.q) {
-    if (!step.bias && !step.mask) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat(step.bias ? "bias" : "mask", ": got one, expected none without q"));
+    for (const auto& [name, tensor] :
+         {std::pair("bias", &step.bias), std::pair("mask", &step.mask),
+          std::pair("key_ranges", &step.key_ranges), std::pair("block_mask", &step.block_mask),
+          std::pair("key_indices", &step.key_indices)}) {
+      if (!*tensor) continue;
+      return absl::InvalidArgumentError(absl::StrCat(name, ": got one, expected none without q"));
+    }
+    return absl::OkStatus();
   }
-  const TensorSpec keys = {step.q->dtype, {size(), width_, 1, step.q->shape[3]}};
-  return Problem::Create({*step.q, keys, keys, step.bias, step.mask, step.options}).status();
+  // Only its cache knows a row's KV heads, so any number of lists that could match them passes
+  // here.
+  const int64_t lists =
+      step.key_indices && step.key_indices->shape.size() == 4 ? step.key_indices->shape[2] : 1;
+  const int64_t kv_heads = lists > 0 && step.q->shape[2] % lists == 0 ? lists : 1;
+  const TensorSpec keys = {step.q->dtype, {size(), width_, kv_heads, step.q->shape[3]}};
+  return Problem::Create({*step.q, keys, keys, step.bias, step.mask, step.options, step.key_ranges,
+                          step.block_mask, step.key_indices})
+      .status();
 }
 
 absl::Status CacheBatch::CheckNoCacheTwice() const {
@@ -103,10 +126,10 @@ StepRequest CacheBatch::Row(int row) const {
   if (access.position != -1) step.position = access.position;
   step.append_id = access.append_id;
   step.sequence = access.sequence;
-  for (auto* tensor : {&step.q, &step.k, &step.v}) {
+  for (auto* tensor : {&step.q, &step.k, &step.v, &step.key_ranges, &step.key_indices}) {
     if (*tensor) (*tensor)->shape[0] = 1;
   }
-  step.bias = step.mask = std::nullopt;
+  step.bias = step.mask = step.block_mask = std::nullopt;
   step.options.q_offset = OffsetOfRow(q_offsets_, row);
   step.options.k_offset = OffsetOfRow(k_offsets_, row);
   step.options.alibi_slopes = SlopesOf({row, row + 1});
@@ -122,6 +145,12 @@ std::vector<float> CacheBatch::SlopesOf(Range rows) const {
 
 absl::Status CacheBatch::CheckWidth(int64_t length) const {
   if (width_ == 1 || length <= width_) return absl::OkStatus();
+  if (const auto& blocks = whole_.block_mask;
+      blocks && Columns(whole_.bias) == 1 && Columns(whole_.mask) == 1) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the last axis of block_mask: got ", blocks->shape.back(),
+                     ", expected 1, or enough blocks for this cache's ", length, " keys"));
+  }
   return absl::InvalidArgumentError(absl::StrCat("the last axis of bias or mask: got ", width_,
                                                  ", expected 1, or at least this cache's ", length,
                                                  " keys"));
@@ -131,9 +160,13 @@ absl::StatusOr<Problem> CacheBatch::TensorsOf(Range rows, const Problem& like) c
   ProblemSpec spec = like.spec();
   spec.bias = whole_.bias;
   spec.mask = whole_.mask;
+  spec.block_mask = whole_.block_mask;
   spec.q.shape[0] = rows.size();
-  for (auto* scores : {&spec.bias, &spec.mask}) {
-    if (*scores && HasRows(**scores)) (*scores)->shape[0] = rows.size();
+  for (auto* scores : {&spec.bias, &spec.mask, &spec.block_mask}) {
+    if (*scores && HasRows(Role::kMask, **scores)) (*scores)->shape[0] = rows.size();
+  }
+  for (auto* of_queries : {&spec.key_ranges, &spec.key_indices}) {
+    if (*of_queries) (*of_queries)->shape[0] = rows.size();
   }
   for (TensorSpec* keys : {&spec.k, &spec.v}) {
     if (keys->shape.empty()) continue;  // v is a part of k.

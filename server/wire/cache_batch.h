@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "attnd/kernels/problem.h"
 #include "server/cache/step_request.h"
+#include "server/scheduler/role.h"
 #include "server/wire/messages.h"
 
 namespace attnd {
@@ -25,9 +26,9 @@ class CacheBatch {
   const StepRequest& whole() const { return whole_; }
 
   const std::string& cache_id(int row) const { return rows_[row].cache_id; }
-  // Returns the step of one row, without the bias and the mask.
+  // Returns the step of one row, without the bias, the mask and the block mask.
   StepRequest Row(int row) const;
-  // Fails if the bias and the mask are too narrow for a cache of `length` keys.
+  // Fails if one of those three is too narrow for a cache of `length` keys.
   absl::Status CheckWidth(int64_t length) const;
 
   // Returns the problem that describes the tensors of `rows`, as Operation takes it. `like` is the
@@ -52,10 +53,12 @@ class CacheBatch {
   std::vector<int64_t> q_offsets_, k_offsets_;
   std::vector<float> slopes_;
   std::vector<Access> rows_;
-  int64_t width_ = 1;  // The last axis of the bias and the mask.
+  int64_t width_ = 1;  // The keys that the bias and the masks have room for.
 };
 
 // Returns whether a tensor of a batch has a part for each row. If not, all rows share it.
-inline bool HasRows(const TensorSpec& spec) { return spec.shape.size() == 4 && spec.shape[0] > 1; }
+inline bool HasRows(Role role, const TensorSpec& spec) {
+  return spec.shape.size() == (role == Role::kKeyRanges ? 3 : 4) && spec.shape[0] > 1;
+}
 
 }  // namespace attnd

@@ -76,6 +76,7 @@ void DescribeServer(const Scheduler& scheduler, const CacheStore& caches, int64_
   to.add_features(v1::FEATURE_FP8_CACHES);
   to.add_features(v1::FEATURE_VALUE_IN_KEY);
   to.add_features(v1::FEATURE_FP8_REQUESTS);
+  to.add_features(v1::FEATURE_SPARSE_PATTERNS);
   to.set_boot_id(caches.boot_id());
   v1::Limits& limits = *to.mutable_limits();
   limits.set_max_message_bytes(max_message_bytes);

@@ -14,20 +14,28 @@ namespace attnd {
 namespace {
 
 constexpr std::pair<v1::DataType, DType> kWireDTypes[] = {
-    {v1::DATA_TYPE_FLOAT32, DType::kFloat32},
-    {v1::DATA_TYPE_FLOAT16, DType::kFloat16},
-    {v1::DATA_TYPE_BFLOAT16, DType::kBFloat16},
-    {v1::DATA_TYPE_BOOL, DType::kBool},
-    {v1::DATA_TYPE_FLOAT8_E4M3FN, DType::kFloat8E4M3}};
+    {v1::DATA_TYPE_FLOAT32, DType::kFloat32},          {v1::DATA_TYPE_FLOAT16, DType::kFloat16},
+    {v1::DATA_TYPE_BFLOAT16, DType::kBFloat16},        {v1::DATA_TYPE_BOOL, DType::kBool},
+    {v1::DATA_TYPE_FLOAT8_E4M3FN, DType::kFloat8E4M3}, {v1::DATA_TYPE_INT32, DType::kInt32}};
 
 constexpr std::pair<v1::TensorRole, Role> kWireRoles[] = {
-    {v1::TENSOR_ROLE_Q, Role::kQ},       {v1::TENSOR_ROLE_K, Role::kK},
-    {v1::TENSOR_ROLE_V, Role::kV},       {v1::TENSOR_ROLE_BIAS, Role::kBias},
-    {v1::TENSOR_ROLE_MASK, Role::kMask}, {v1::TENSOR_ROLE_OUT, Role::kOut},
-    {v1::TENSOR_ROLE_LSE, Role::kLse},   {v1::TENSOR_ROLE_DOUT, Role::kDout},
-    {v1::TENSOR_ROLE_DQ, Role::kDq},     {v1::TENSOR_ROLE_DK, Role::kDk},
-    {v1::TENSOR_ROLE_DV, Role::kDv},     {v1::TENSOR_ROLE_DSINKS, Role::kDsinks},
-    {v1::TENSOR_ROLE_DLSE, Role::kDlse}, {v1::TENSOR_ROLE_DBIAS, Role::kDbias}};
+    {v1::TENSOR_ROLE_Q, Role::kQ},
+    {v1::TENSOR_ROLE_K, Role::kK},
+    {v1::TENSOR_ROLE_V, Role::kV},
+    {v1::TENSOR_ROLE_BIAS, Role::kBias},
+    {v1::TENSOR_ROLE_MASK, Role::kMask},
+    {v1::TENSOR_ROLE_OUT, Role::kOut},
+    {v1::TENSOR_ROLE_LSE, Role::kLse},
+    {v1::TENSOR_ROLE_DOUT, Role::kDout},
+    {v1::TENSOR_ROLE_DQ, Role::kDq},
+    {v1::TENSOR_ROLE_DK, Role::kDk},
+    {v1::TENSOR_ROLE_DV, Role::kDv},
+    {v1::TENSOR_ROLE_DSINKS, Role::kDsinks},
+    {v1::TENSOR_ROLE_DLSE, Role::kDlse},
+    {v1::TENSOR_ROLE_DBIAS, Role::kDbias},
+    {v1::TENSOR_ROLE_KEY_RANGES, Role::kKeyRanges},
+    {v1::TENSOR_ROLE_BLOCK_MASK, Role::kBlockMask},
+    {v1::TENSOR_ROLE_KEY_INDICES, Role::kKeyIndices}};
 static_assert(std::size(kWireRoles) == std::size(kRoles));
 static_assert(std::size(kWireDTypes) == std::size(kDTypeTable));
 
@@ -44,6 +52,9 @@ PerRole<const v1::Tensor*> InputTensors(const v1::AttendRequest& request) {
   if (request.has_v()) tensors[Role::kV] = &request.v();
   if (request.has_bias()) tensors[Role::kBias] = &request.bias();
   if (request.has_mask()) tensors[Role::kMask] = &request.mask();
+  if (request.has_key_ranges()) tensors[Role::kKeyRanges] = &request.key_ranges();
+  if (request.has_block_mask()) tensors[Role::kBlockMask] = &request.block_mask();
+  if (request.has_key_indices()) tensors[Role::kKeyIndices] = &request.key_indices();
   if (backward.has_out()) tensors[Role::kOut] = &backward.out();
   if (backward.has_lse()) tensors[Role::kLse] = &backward.lse();
   if (backward.has_dout()) tensors[Role::kDout] = &backward.dout();
@@ -123,7 +134,9 @@ absl::StatusOr<AttentionOptions> ParseOptions(const v1::AttentionOptions& option
       .value_dim = options.value_dim(),
       .q_scale = ToVector(options.q_scale()),
       .k_scale = ToVector(options.k_scale()),
-      .v_scale = ToVector(options.v_scale())};
+      .v_scale = ToVector(options.v_scale()),
+      .block_size = options.block_size() != 0 ? options.block_size() : kDefaultBlockSize,
+      .block_offset = options.block_offset()};
 }
 
 absl::StatusOr<TensorSpec> TakeRequired(Specs& specs, Role role) {
@@ -134,7 +147,10 @@ absl::StatusOr<TensorSpec> TakeRequired(Specs& specs, Role role) {
 absl::StatusOr<ProblemSpec> TakeProblemSpec(Specs& specs, AttentionOptions options) {
   ProblemSpec spec = {.bias = std::move(specs[Role::kBias]),
                       .mask = std::move(specs[Role::kMask]),
-                      .options = std::move(options)};
+                      .options = std::move(options),
+                      .key_ranges = std::move(specs[Role::kKeyRanges]),
+                      .block_mask = std::move(specs[Role::kBlockMask]),
+                      .key_indices = std::move(specs[Role::kKeyIndices])};
   ATTND_ASSIGN_OR_RETURN(spec.q, TakeRequired(specs, Role::kQ));
   ATTND_ASSIGN_OR_RETURN(spec.k, TakeRequired(specs, Role::kK));
   if (spec.options.value_dim == 0) {
@@ -194,6 +210,9 @@ absl::StatusOr<StepRequest> ToStep(const v1::AttendRequest& request, Specs specs
       .v = std::move(specs[Role::kV]),
       .bias = std::move(specs[Role::kBias]),
       .mask = std::move(specs[Role::kMask]),
+      .key_ranges = std::move(specs[Role::kKeyRanges]),
+      .block_mask = std::move(specs[Role::kBlockMask]),
+      .key_indices = std::move(specs[Role::kKeyIndices]),
       .options = std::move(options),
       .uses_layer_window = !request.options().window().has_left()};
 }
@@ -294,10 +313,13 @@ absl::StatusOr<DType> ParseDataType(v1::DataType dtype, const char* name) {
   for (const auto& [wire, parsed] : kWireDTypes) {
     if (wire == dtype) return parsed;
   }
-  const bool mask = name == std::string_view(Name(Role::kMask));
+  const auto is = [&](Role role) { return name == std::string_view(Name(role)); };
+  const char* const expected = is(Role::kMask) || is(Role::kBlockMask) ? "DATA_TYPE_BOOL"
+                               : is(Role::kKeyRanges) || is(Role::kKeyIndices)
+                                   ? "DATA_TYPE_INT32"
+                                   : "DATA_TYPE_FLOAT32, _FLOAT16 or _BFLOAT16";
   return absl::InvalidArgumentError(
-      absl::StrCat(name, ".dtype: got ", static_cast<int>(dtype), ", expected ",
-                   mask ? "DATA_TYPE_BOOL" : "DATA_TYPE_FLOAT32, _FLOAT16 or _BFLOAT16"));
+      absl::StrCat(name, ".dtype: got ", static_cast<int>(dtype), ", expected ", expected));
 }
 
 absl::StatusOr<ParsedRequest> ParseUnaryRequest(const v1::AttendRequest& request,
@@ -336,7 +358,8 @@ absl::StatusOr<std::vector<InputChunk>> ParseChunk(const v1::AttendStreamRequest
   }
   return absl::InvalidArgumentError(absl::StrCat(
       "chunk.role: got ", static_cast<int>(chunk.role()), ", expected TENSOR_ROLE_Q, _K, _V, _BIAS",
-      pass == Pass::kForward ? " or _MASK" : ", _MASK, _OUT, _LSE, _DOUT or _DLSE"));
+      pass == Pass::kForward ? " or _MASK" : ", _MASK, _OUT, _LSE, _DOUT or _DLSE",
+      ", or the role of a sparse pattern"));
 }
 
 v1::DataType ToProto(DType dtype) {

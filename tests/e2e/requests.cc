@@ -13,6 +13,9 @@ client::Request RequestOf(const test::Case& c) {
       .q = {c.spec.q, c.q}, .k = {c.spec.k, c.k}, .v = {c.spec.v, c.v}, .options = c.spec.options};
   if (c.spec.bias) request.bias = {*c.spec.bias, c.bias};
   if (c.spec.mask) request.mask = {*c.spec.mask, c.mask};
+  if (c.spec.key_ranges) request.key_ranges = {*c.spec.key_ranges, c.key_ranges};
+  if (c.spec.block_mask) request.block_mask = {*c.spec.block_mask, c.block_mask};
+  if (c.spec.key_indices) request.key_indices = {*c.spec.key_indices, c.key_indices};
   return request;
 }
 

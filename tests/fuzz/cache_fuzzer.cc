@@ -51,6 +51,8 @@ class CacheCalls {
         std::vector<LayerSpec>(1 + choices_.Below(2)), 1 + Number(2), 1 + Number(4), 1 + Number(4),
         static_cast<DType>(choices_.Below(4)),         Number(80)};
     for (LayerSpec& layer : spec.layers) layer = {Number(100) - 1, Number(80)};
+    spec.fp8 = choices_.OneIn(4);
+    spec.value_in_key = choices_.OneIn(4);
     return spec;
   }
 
@@ -83,6 +85,27 @@ class CacheCalls {
     if (choices_.OneIn(4)) options.add_q_offset(Number(256));
     if (choices_.OneIn(4)) options.add_k_offset(Number(256));
     return step;
+  }
+
+  // Some indices are out of range, which must leave their row's cache as it was.
+  void AddPatterns(int64_t length, v1::AttendRequest& step) {
+    const int64_t rows = step.q().shape(0), queries = step.q().shape(1);
+    if (queries < 0 || queries > 3) return;
+    const auto fill = [&](const std::vector<int64_t>& shape, v1::Tensor& to) {
+      const TensorSpec spec = {DType::kInt32, shape};
+      std::vector<int32_t> positions(ByteSize(spec, "").value() / sizeof(int32_t));
+      for (int32_t& position : positions)
+        position = static_cast<int32_t>(Number(256) % (length + 2) - 1);
+      FillTensor(spec, positions, to);
+    };
+    if (choices_.OneIn(2)) fill({rows, queries, 2}, *step.mutable_key_ranges());
+    if (choices_.OneIn(2))
+      fill({rows, queries, 1, 1 + choices_.Below(3)}, *step.mutable_key_indices());
+    if (!choices_.OneIn(2)) return;
+    const int64_t size = 1 + choices_.Below(64),
+                  columns = CeilDiv(step.has_mask() ? 200 : length, size);
+    step.mutable_options()->set_block_size(size);
+    FillTensor({DType::kBool, {columns}}, Bytes(columns, std::byte{1}), *step.mutable_block_mask());
   }
 
   // Returns `rows` caches, starting with `first`. One may come twice.
@@ -120,6 +143,12 @@ class CacheCalls {
   void Step(const std::string& id, int rows) {
     v1::AttendRequest drawn = DrawStep(id);
     if (rows > 0) MakeBatch(CachesFrom(id, std::min<size_t>(rows, ids_.size() + rows / 8)), drawn);
+    if (rig_.Find(id)->spec().value_in_key) drawn.clear_v();
+    if (const int64_t tokens = drawn.k().shape(1);
+        0 <= tokens && tokens < 256 && choices_.OneIn(4)) {
+      const int layer = drawn.has_caches() ? drawn.caches().layer() : drawn.cache().layer();
+      AddPatterns(rig_.Lengths(id)[layer] + tokens, drawn);
+    }
     std::string bytes = drawn.SerializeAsString();
     const auto place = [&] {
       return (choices_.Below(256) * 256 + choices_.Below(256)) % bytes.size();

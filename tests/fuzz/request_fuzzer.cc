@@ -1,5 +1,6 @@
 // A request's way from the wire: validation, segments, the plan and its cuts, and for a small one
 // the CPU kernel. Each tensor has a heap block of its exact size, so ASan sees any stray access.
+#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <new>
@@ -73,7 +74,12 @@ void Compute(const Case& c, WorkPlan& plan, double share, Backend& backend) {
   Buffers buffers = c.inputs();
   buffers.out = result.out.data();
   buffers.lse = result.lse.data();
+  std::vector<int32_t> refused(problem.bytes().refused_indices / sizeof(int32_t), kNoKey);
+  buffers.refused_indices = refused.data();
+  buffers.scales = problem.scales().data();
   RunAll(problem, {buffers}, plan, share, backend);
+  FUZZ_CHECK(std::ranges::any_of(refused, [](int32_t index) { return index != kNoKey; }) ==
+             HasIndexOutOfRange(c));
   FUZZ_CHECK(BitDifference(c, result, ComputeDirectly(c)).empty());
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
@@ -32,7 +33,7 @@ v1::DataType DrawFloatType(Choices& choices) {
 
 void Describe(v1::DataType dtype, std::span<const int64_t> shape, Choices& choices,
               v1::Tensor& to) {
-  to.set_dtype(choices.OneIn(kRarely) ? static_cast<v1::DataType>(choices.Below(6)) : dtype);
+  to.set_dtype(choices.OneIn(kRarely) ? static_cast<v1::DataType>(choices.Below(8)) : dtype);
   to.mutable_shape()->Assign(shape.begin(), shape.end());
   if (!choices.OneIn(kRarely)) return;
   const int axis = choices.Below(6);
@@ -98,6 +99,67 @@ void DrawBackward(Choices& choices, v1::AttendRequest& request) {
   if (request.has_bias()) backward.set_bias_gradient(choices.OneIn(2));
 }
 
+// `queries` holds the axes of q before its heads.
+void DrawPatterns(std::vector<int64_t> scores, const std::vector<int64_t>& queries,
+                  int64_t kv_heads, Choices& choices, v1::AttendRequest& request) {
+  const auto describe = [&](std::vector<int64_t> row, v1::Tensor& to) {
+    row.insert(row.begin(), queries.begin(), queries.end());
+    Describe(v1::DATA_TYPE_INT32, row, choices, to);
+  };
+  if (choices.OneIn(2)) describe({2}, *request.mutable_key_ranges());
+  if (choices.OneIn(2)) {
+    describe({choices.OneIn(2) ? kv_heads : 1, DrawSize(1, 8, choices)},
+             *request.mutable_key_indices());
+  }
+  if (!choices.OneIn(2)) return;
+  v1::AttentionOptions& options = *request.mutable_options();
+  options.set_block_size(DrawSize(0, 8, choices));
+  const auto bounded = [](int64_t n) { return std::clamp<int64_t>(n, 0, kMaxSequenceLength); };
+  const int64_t size = options.block_size() > 0 ? bounded(options.block_size()) : kDefaultBlockSize;
+  if (choices.OneIn(4)) options.set_block_offset(MostlyInteger(choices.Below(256) % size, choices));
+  scores[2] = CeilDiv(bounded(scores[2]), size);
+  scores[3] = CeilDiv(bounded(scores[3]) + bounded(options.block_offset()), size);
+  DrawScoreTensor(v1::DATA_TYPE_BOOL, scores, choices, *request.mutable_block_mask());
+}
+
+void MakeFp8(int64_t batch, int64_t kv_heads, Choices& choices, v1::AttendRequest& request) {
+  for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()})
+    tensor->set_dtype(v1::DATA_TYPE_FLOAT8_E4M3FN);
+  v1::AttentionOptions& options = *request.mutable_options();
+  for (auto* scales :
+       {options.mutable_q_scale(), options.mutable_k_scale(), options.mutable_v_scale()}) {
+    const int64_t counts[] = {1, kv_heads, (batch % 256) * (kv_heads % 256)};
+    for (int left = ListLength(counts[choices.Below(3)], choices); left > 0; --left)
+      scales->Add(static_cast<float>(MostlyReal(choices.Below(16) / 8.0, choices)));
+  }
+}
+
+// The first key's position and the number of keys, for each query of a problem.
+std::vector<std::pair<int64_t, int64_t>> KeysOfEachQuery(const Problem& problem) {
+  std::vector<std::pair<int64_t, int64_t>> keys;
+  for (const Segment& s : problem.Segments(PlaceholderBuffers()))
+    keys.insert(keys.end(), int64_t{s.batch} * s.q_len, {s.patterns.first_key, s.kv_len});
+  return keys;
+}
+
+// Returns positions for key_ranges or key_indices. With `stray`, a few name no key.
+Bytes DrawPositions(const Problem& problem, int64_t bytes, bool stray, Random& random) {
+  std::vector<int32_t> positions(bytes / sizeof(int32_t), kNoKey);
+  if (positions.empty()) return {};
+  const auto keys = KeysOfEachQuery(problem);
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const auto [first, count] = keys[i / (positions.size() / keys.size())];
+    const int64_t position = first + random.Between(0, count);
+    if (stray && random.Chance(0.1)) {
+      positions[i] = random.OneOf({INT32_MIN, INT32_MAX, -2, static_cast<int32_t>(first + count)});
+    } else if (position < first + count && position == static_cast<int32_t>(position)) {
+      positions[i] = static_cast<int32_t>(position);
+    }
+  }
+  const auto data = std::as_bytes(std::span(positions));
+  return {data.begin(), data.end()};
+}
+
 }  // namespace
 
 int64_t MostlyInteger(int64_t usual, Choices& choices) {
@@ -151,6 +213,15 @@ void DrawHeader(Choices& choices, v1::AttendStreamRequest& header) {
     options.set_seed(choices.Bits());
     options.set_first_head(DrawSize(0, 4, choices));
   }
+  if (choices.OneIn(3)) {
+    DrawPatterns(scores, ragged ? std::vector{q_rows} : std::vector{batch, q_rows}, kv_heads,
+                 choices, request);
+  }
+  if (choices.OneIn(8)) MakeFp8(batch, kv_heads, choices, request);
+  if (choices.OneIn(8)) {
+    options.set_value_dim(MostlyInteger(std::min(value_dim, head_dim), choices));
+    if (!choices.OneIn(kRarely)) request.clear_v();
+  }
 }
 
 std::optional<Case> CaseIfSmall(const Operation& operation) {
@@ -159,7 +230,26 @@ std::optional<Case> CaseIfSmall(const Operation& operation) {
   double flops = 0;
   for (const Segment& segment : problem.Segments(PlaceholderBuffers())) flops += Flops(segment);
   if (flops > kSmallFlops) return std::nullopt;
-  return RandomCase(problem.spec());
+  Case c = RandomCase(problem.spec());
+  if (c.spec.options.value_dim != 0) c.v.clear();
+  const TensorBytes& bytes = problem.bytes();
+  Random random(bytes.inputs());
+  c.key_ranges = DrawPositions(problem, bytes.key_ranges, /*stray=*/true, random);
+  c.key_indices = DrawPositions(problem, bytes.key_indices, /*stray=*/random.Chance(0.2), random);
+  if (c.spec.block_mask) c.block_mask = RandomTensor(*c.spec.block_mask, random);
+  return c;
+}
+
+bool HasIndexOutOfRange(const Case& c) {
+  if (c.key_indices.empty()) return false;
+  std::vector<int32_t> indices(c.key_indices.size() / sizeof(int32_t));
+  std::memcpy(indices.data(), c.key_indices.data(), c.key_indices.size());
+  const auto keys = KeysOfEachQuery(c.problem());
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const auto [first, count] = keys[i / (indices.size() / keys.size())];
+    if (indices[i] != kNoKey && (indices[i] < first || indices[i] >= first + count)) return true;
+  }
+  return false;
 }
 
 }  // namespace attnd::test

@@ -20,4 +20,7 @@ void DrawHeader(Choices& choices, v1::AttendStreamRequest& header);
 // The forward pass's inputs, for an operation that takes only milliseconds to compute.
 std::optional<Case> CaseIfSmall(const Operation& operation);
 
+// Returns whether one of the case's key indices names no key of its sequence. A few cases have one.
+bool HasIndexOutOfRange(const Case& c);
+
 }  // namespace attnd::test

@@ -110,13 +110,15 @@ class Stream {
     FUZZ_CHECK(!lane_ || lane_->Poll().has_value());
     FUZZ_CHECK(!Read() && session_.Poll() == status);
     if (status->ok()) {
-      FUZZ_CHECK(!must_fail_ && replies_.stats.has_value());
+      FUZZ_CHECK(!must_fail_ && replies_.stats.has_value() && !HasIndexOutOfRange(*case_));
       FUZZ_CHECK(DifferenceOfReplies().empty());
     } else {
       // Small tensors can have much scratch in the backward pass.
       const bool too_large = backward_ && absl::StrContains(status->message(), "max_request_bytes");
       const bool refused = !replies_.accepted && (absl::IsResourceExhausted(*status) || too_large);
-      FUZZ_CHECK(must_fail_ || disturbed || refused);
+      const bool bad_index =
+          case_ && HasIndexOutOfRange(*case_) && absl::IsInvalidArgument(*status);
+      FUZZ_CHECK(must_fail_ || disturbed || refused || bad_index);
     }
     return true;
   }

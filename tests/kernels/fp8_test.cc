@@ -14,6 +14,7 @@
 #include "tests/kernels/conformance.h"
 #include "tests/support/draw.h"
 #include "tests/support/hard_cases.h"
+#include "tests/support/patterns.h"
 
 namespace attnd::test {
 namespace {
@@ -92,7 +93,12 @@ class Fp8Runner {
         .sinks = Upload(c.spec.options.sinks),
         .out = Upload(Bytes(problem.bytes().out, kPoison)),
         .lse = Upload(std::vector<float>(problem.bytes().lse / sizeof(float), NAN)),
-        .scales = Upload(std::vector(problem.scales().begin(), problem.scales().end()))};
+        .scales = Upload(std::vector(problem.scales().begin(), problem.scales().end())),
+        .key_ranges = Upload(c.key_ranges),
+        .block_mask = Upload(c.block_mask),
+        .key_indices = Upload(c.key_indices),
+        .refused_indices =
+            Upload(std::vector(problem.bytes().refused_indices / sizeof(int32_t), kNoKey))};
     if (fp8_pages) FillPages(problem, forks, buffers);
     std::vector<Segment> segments = problem.Segments(buffers);
     for (Segment& segment : segments) {
@@ -334,6 +340,22 @@ TEST_P(Conformance, Fp8PagesGiveASequenceTheSameBitsAloneAndInABatch) {
         ExpectSameBits(c, together, Fp8Runner(backend()).Run(c, /*fp8_pages=*/true));
       }
     }
+  }
+}
+
+TEST_P(Conformance, SparsePatternsAreAccurateOverFp8PagesAndWithValueInKey) {
+  for (uint64_t seed = 0; seed < (GetParam().is_gpu ? 80 : 16); ++seed) {
+    if (!TakeNext()) continue;
+    Case c = DrawSparseCase(seed, /*indexed=*/seed % 4 > 0, {.max_length = 200});
+    if (seed % 8 == 1) {
+      Random random(seed);
+      c = RandomCase({kComputedTypes[seed / 8 % 3], 2, 2, 200, 80, 1, 576, 512});
+      DrawKeyIndices(c, random);
+    }
+    Edit(c.spec.k, c.k,
+         [](Place at, float x) { return std::ldexp(x, -static_cast<int>(at.token % 5)); });
+    if (seed % 3 == 1) c = WithValueInKey(c);
+    ExpectAccurate(AsStored(c), Fp8Runner(backend()).Run(c, /*fp8_pages=*/true));
   }
 }
 

@@ -38,6 +38,32 @@ TEST(Problem, GivesTheShapesAndSizesOfItsOutputs) {
   EXPECT_EQ(problem.bytes().outputs(), 2 * 5 * 4 * (2 * 8 + 4));
 }
 
+TEST(Problem, RefusesSparsePatternsThatDoNotFit) {
+  const auto refused = [](auto pattern, TensorSpec tensor, const std::string& start) {
+    ProblemSpec spec = MakeSpec(kShape, {.block_size = 2});
+    spec.*pattern = std::move(tensor);
+    ExpectRefused(spec, start);
+  };
+  using enum DType;
+  using Spec = ProblemSpec;
+  refused(&Spec::key_ranges, {kFloat32, {2, 5, 2}}, "key_ranges.dtype: got float32");
+  refused(&Spec::key_ranges, {kInt32, {2, 5, 3}}, "key_ranges.shape: got [2, 5, 3]");
+  refused(&Spec::key_ranges, {kInt32, {}}, "key_ranges.shape: got []");
+  refused(&Spec::block_mask, {kInt32, {3, 4}}, "block_mask.dtype: got int32");
+  refused(&Spec::block_mask, {kBool, {3, 3}}, "block_mask.shape: got [3, 3]");
+  refused(&Spec::key_indices, {kInt32, {2, 5, 4, 9}}, "key_indices.shape: got [2, 5, 4, 9]");
+  refused(&Spec::key_indices, {kInt32, {2, 5, 2, 0}}, "n (key_indices.shape): got 0");
+  refused(&Spec::key_indices, {kInt32, {2, 5, 1, kMaxKeyIndices + 1}}, "n (key_indices.shape)");
+  refused(&Spec::bias, {kInt32, {7}}, "bias.dtype: got int32");
+  ExpectRefused(With(&Spec::q, {kInt32, {2, 5, 4, 16}}), "q.dtype: got int32");
+  ExpectRefused({.block_size = 0}, "block_size: got 0");
+  ExpectRefused({.block_size = 4, .block_offset = 4}, "block_offset: got 4");
+
+  ProblemSpec huge = MakeSpec({.q_len = 1 << 16, .kv_len = 1 << 15}, {.block_size = 1});
+  huge.block_mask = {kBool, {1 << 16, 1 << 15}};
+  ExpectRefused(huge, "the elements of block_mask: got 2147483648");
+}
+
 TEST(Problem, RefusesTensorsThatDisagree) {
   constexpr DType kType = kShape.dtype;
   ExpectRefused(With(&ProblemSpec::q, {DType::kBool, {2, 5, 4, 16}}), "q.dtype: got bool");

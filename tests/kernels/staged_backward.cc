@@ -68,20 +68,30 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
   const int64_t mask = staged.Append(host.mask, bytes.mask);
   const int64_t slopes = staged.Append(host.alibi_slopes, bytes.alibi_slopes);
   const int64_t sinks = staged.Append(host.sinks, bytes.sinks);
+  const int64_t ranges = staged.Append(host.key_ranges, bytes.key_ranges);
+  const int64_t blocks = staged.Append(host.block_mask, bytes.block_mask);
   const auto segments_at = [&](std::byte* base) {
     const auto floats = [&](int64_t offset) { return reinterpret_cast<float*>(base + offset); };
     const PerGradient<Placed>& gradients = staged.gradients_;
-    std::vector<BackwardSegment> segments =
-        problem.Segments({{base, base, base, base + bias, base + mask, floats(slopes),
-                           floats(sinks), base, floats(0)},
-                          base,
-                          base,
-                          base,
-                          base,
-                          floats(gradients.dsinks.offset),
-                          floats(0),
-                          base + gradients.dbias.offset,
-                          floats(bias_sums)});
+    std::vector<BackwardSegment> segments = problem.Segments({{.q = base,
+                                                               .k = base,
+                                                               .v = base,
+                                                               .bias = base + bias,
+                                                               .mask = base + mask,
+                                                               .alibi_slopes = floats(slopes),
+                                                               .sinks = floats(sinks),
+                                                               .out = base,
+                                                               .lse = floats(0),
+                                                               .key_ranges = base + ranges,
+                                                               .block_mask = base + blocks},
+                                                              base,
+                                                              base,
+                                                              base,
+                                                              base,
+                                                              floats(gradients.dsinks.offset),
+                                                              floats(0),
+                                                              base + gradients.dbias.offset,
+                                                              floats(bias_sums)});
     for (BackwardSegment& s : segments) {
       // Each view is still that of a dense tensor at `base`.
       const auto move = [&](auto& view, const Placed& to, int64_t length) {

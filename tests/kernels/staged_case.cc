@@ -80,6 +80,8 @@ absl::Status StagedCase::Place(Layout layout) {
   host.out = out.data();
   host.lse = lse.data();
   host.scales = problem.scales().data();
+  std::vector<int32_t> refused(problem.bytes().refused_indices / sizeof(int32_t), kNoKey);
+  host.refused_indices = refused.data();
   segments_ = problem.Segments(host);
   regions_.resize(segments_.size());
   const auto guard = [&](int64_t size) { AppendGuard(layout == Layout::kUnaligned ? size : 0); };
@@ -127,6 +129,10 @@ absl::Status StagedCase::Place(Layout layout) {
   const int64_t slopes = copy(std::as_bytes(std::span(options.alibi_slopes)), sizeof(float), 1);
   const int64_t sinks = copy(std::as_bytes(std::span(options.sinks)), sizeof(float), 1);
   const int64_t scales = copy(std::as_bytes(problem.scales()), sizeof(float), 1);
+  const int64_t ranges = copy(c.key_ranges, sizeof(int32_t), 1);
+  const int64_t blocks = copy(c.block_mask, 1, 1);
+  const int64_t indices = copy(c.key_indices, sizeof(int32_t), 1);
+  refused_offset_ = copy(std::as_bytes(std::span(refused)), sizeof(int32_t), 1);
   AppendGuard(0);
 
   ATTND_ASSIGN_OR_RETURN(memory_, backend_->Allocate(std::ssize(image_)));
@@ -140,9 +146,8 @@ absl::Status StagedCase::Place(Layout layout) {
             view.row_stride * spread,
             view.key_stride * spread};
   };
-  const auto move_floats = [&](const float*& floats, const void* dense, int64_t offset) {
-    if (floats == nullptr) return;
-    floats = reinterpret_cast<const float*>(base + offset + Distance(dense, floats));
+  const auto move = [&]<typename T>(T*& array, const void* dense, int64_t offset) {
+    if (array != nullptr) array = reinterpret_cast<T*>(base + offset + Distance(dense, array));
   };
   for (size_t i = 0; i < segments_.size(); ++i) {
     Segment& s = segments_[i];
@@ -163,9 +168,13 @@ absl::Status StagedCase::Place(Layout layout) {
     Point(s.lse, base + regions_[i].lse.offset, regions_[i].lse.strides);
     move_scores(s.scoring.bias, host.bias, bias);
     move_scores(s.scoring.mask, host.mask, mask);
-    move_floats(s.scoring.alibi_slopes, host.alibi_slopes, slopes);
-    move_floats(s.scoring.sinks, host.sinks, sinks);
-    move_floats(s.scales, host.scales, scales);
+    move(s.scoring.alibi_slopes, host.alibi_slopes, slopes);
+    move(s.scoring.sinks, host.sinks, sinks);
+    move(s.patterns.key_ranges, host.key_ranges, ranges);
+    move(s.patterns.block_mask.data, host.block_mask, blocks);
+    move(s.patterns.key_indices.data, host.key_indices, indices);
+    move(s.patterns.key_indices.refused, host.refused_indices, refused_offset_);
+    move(s.scales, host.scales, scales);
   }
   return backend_->Copy(base, image_.data(), std::ssize(image_));
 }
@@ -226,6 +235,15 @@ absl::Status StagedCase::IsolateInputsOf(const Part& part) {
     });
   }
   return backend_->Copy(memory_.get(), uploaded_.data(), std::ssize(uploaded_));
+}
+
+absl::StatusOr<std::vector<int32_t>> StagedCase::TakeRefusedIndices() const {
+  const int64_t bytes = case_->problem().bytes().refused_indices;
+  std::vector<int32_t> refused(bytes / sizeof(int32_t));
+  ATTND_RETURN_IF_ERROR(backend_->Copy(refused.data(), memory_.get() + refused_offset_, bytes));
+  ATTND_RETURN_IF_ERROR(
+      backend_->Copy(memory_.get() + refused_offset_, &image_[refused_offset_], bytes));
+  return refused;
 }
 
 absl::Status StagedCase::Collect(std::span<const Part> parts, Result& result) const {

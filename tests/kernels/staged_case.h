@@ -45,6 +45,9 @@ class StagedCase {
   // Poisons out and lse again, and every row of q, k and v that must not matter to `part`.
   absl::Status IsolateInputsOf(const Part& part);
 
+  // Returns Buffers::refused_indices, and sets them to kNoKey again.
+  absl::StatusOr<std::vector<int32_t>> TakeRefusedIndices() const;
+
   // Copies the parts' rows into `result`. Fails where one of their elements is still poison, or any
   // other byte has changed.
   absl::Status Collect(std::span<const Part> parts, Result& result) const;
@@ -79,6 +82,7 @@ class StagedCase {
   std::vector<Regions> regions_;
   Bytes image_;     // The inputs and the poison.
   Bytes uploaded_;  // What the device was last given, where that is not image_.
+  int64_t refused_offset_ = 0;
   DeviceMemory memory_;
   std::vector<DeviceMemory> pages_;
   DeviceMemory scratch_;

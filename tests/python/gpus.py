@@ -88,7 +88,7 @@ class FakeGpu:
             monkeypatch.setattr(owner, name, value)
 
     def put(self, tensor):
-        name = "mask" if tensor.dtype == torch.bool else "q"
+        name = {torch.bool: "mask", torch.int32: "key_ranges"}.get(tensor.dtype, "q")
         return self._empty(_tensors.spec_of(name, tensor)).copy_(tensor)
 
     def holds(self, tensor):

@@ -71,6 +71,10 @@ def _one_sequence(q, k, v, index, options):
         tensor = tensor.reshape((1,) * (4 - tensor.ndim) + tensor.shape)
         return tensor[index if len(tensor) > 1 else 0, :, :q_len, :kv_len]
 
+    def own_rows(name):
+        tensor, ends = to_torch(options[name]).long(), options.get("cu_seqlens_q")
+        return tensor[index] if ends is None else tensor[ends[index] : ends[index + 1]]
+
     k_offset = own("k_offset", 0)
     p = torch.arange(q_len)[:, None] + own("q_offset", k_offset + kv_len - q_len)
     j = torch.arange(kv_len)[None, :] + k_offset
@@ -97,6 +101,20 @@ def _one_sequence(q, k, v, index, options):
         visible &= j <= p + right
     if "mask" in options:
         visible &= own_scores("mask")
+    if "key_ranges" in options:
+        first, end = own_rows("key_ranges").T[..., None]
+        visible &= (first <= j) & (j < end)
+    if "block_mask" in options:
+        size, blocks = options.get("block_size", 128), own_scores("block_mask")
+        rows = (torch.arange(q_len) // size).clamp(max=blocks.shape[1] - 1)
+        keys = (torch.arange(kv_len) + options.get("block_offset", 0)) // size
+        visible &= blocks[:, rows][..., keys.clamp(max=blocks.shape[2] - 1)]
+    if "key_indices" in options:
+        lists = own_rows("key_indices")[..., None]
+        counts = ((lists == j) & (lists != -1)).sum(2).transpose(0, 1)
+        counts = counts.repeat_interleave(heads // len(counts), dim=0)
+        visible &= counts > 0
+        scores = scores + counts.clamp(min=1).double().log().to(q.dtype)
     scores = scores.masked_fill(~visible, -math.inf)
 
     sinks = to_torch(options.get("sinks", [-math.inf] * heads)).to(q.dtype)

@@ -15,6 +15,16 @@ OPTIONS = {
     "bias_and_mask": dict(bias=SCORES, mask=SCORES.T.copy().T > -1),
     "bias_of_heads": dict(bias=SCORES[0, :, :1], mask=SCORES[:, :1, :1] > -1),
     "bias_for_all": dict(bias=np.array(1.5, np.float32), mask=SCORES[0, 0] > -1),
+    "ranges_and_blocks": dict(
+        key_ranges=np.sort(_random.integers(-5, 60, (3, 37, 2), np.int32)),
+        block_mask=SCORES[:, :, :4, :6] > -1,
+        block_size=10,
+    ),
+}
+# These have no backward pass.
+INDICES = {
+    "lists_of_heads": dict(key_indices=_random.integers(-1, 53, (3, 37, 3, 20), np.int32)),
+    "one_list": dict(key_indices=_random.integers(-1, 53, (3, 37, 1, 20), np.int32), causal=True),
 }
 
 

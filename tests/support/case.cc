@@ -69,7 +69,10 @@ Buffers Case::inputs() const {
           .bias = bias.data(),
           .mask = mask.data(),
           .alibi_slopes = spec.options.alibi_slopes.data(),
-          .sinks = spec.options.sinks.data()};
+          .sinks = spec.options.sinks.data(),
+          .key_ranges = key_ranges.data(),
+          .block_mask = block_mask.data(),
+          .key_indices = key_indices.data()};
 }
 
 std::string Case::Describe() const {
@@ -97,6 +100,12 @@ std::string Case::Describe() const {
   list("cu_seqlens_k", options.cu_seqlens_k);
   if (spec.bias) absl::StrAppend(&text, " bias=", TensorText(*spec.bias));
   if (spec.mask) absl::StrAppend(&text, " mask=", TensorText(*spec.mask));
+  if (spec.key_ranges) text += " key_ranges";
+  if (spec.block_mask) {
+    absl::StrAppend(&text, " block_mask=", ListText(spec.block_mask->shape),
+                    " block_size=", options.block_size, " block_offset=", options.block_offset);
+  }
+  if (spec.key_indices) absl::StrAppend(&text, " key_indices=", ListText(spec.key_indices->shape));
   return text;
 }
 

@@ -36,6 +36,7 @@ struct Case {
   // Huge scores make the accuracy rule's bound huge too. Where they are built to tie exactly or to
   // lie far apart, this bounds the error of out as well.
   std::optional<double> max_out_error;
+  Bytes key_ranges, block_mask, key_indices;
 
   // Aborts where `spec` is not valid.
   Problem problem() const;

@@ -1,3 +1,4 @@
+#include "absl/strings/str_replace.h"
 #include "client/cli/flags/flags.h"
 #include "client/cli/tensor_io/layout.h"
 
@@ -7,15 +8,21 @@ void AddRunFlags(CLI::App& command, RunOptions& options, RandomShape& shape) {
   InputOptions& inputs = options.inputs;
   CLI::Option* random = command.add_flag_callback(
       "--random", [&] { inputs.random.emplace(); }, "Draw q, k and v from a normal distribution");
-  for (const std::string name : {"q", "k", "v", "bias", "mask"}) {
+  for (const std::string name : kInputNames) {
     const auto set = [&inputs, name](const std::string& text) {
       inputs.sources[name] = TensorSource::Parse(text);
     };
     command
-        .add_option_function<std::string>("--" + name, set,
+        .add_option_function<std::string>("--" + absl::StrReplaceAll(name, {{"_", "-"}}), set,
                                           name + " from a .npy, .npz or .safetensors file")
         ->type_name("FILE[:NAME]");
   }
+  command
+      .add_option("--block-size", inputs.attention.block_size,
+                  "The queries, and the keys, that an element of block_mask stands for")
+      ->capture_default_str();
+  command.add_option("--block-offset", inputs.attention.block_offset,
+                     "The keys of block_mask's first column that come before k's");
   command
       .add_option("--inputs", inputs.archive_path, "A .npz or .safetensors file of those tensors")
       ->type_name("FILE");

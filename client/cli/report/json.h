@@ -45,6 +45,9 @@ inline Json Describe(const ProblemSpec& spec) {
   if (spec.options.value_dim == 0) inputs["v"] = Describe(spec.v);
   if (spec.bias) inputs["bias"] = Describe(*spec.bias);
   if (spec.mask) inputs["mask"] = Describe(*spec.mask);
+  if (spec.key_ranges) inputs["key_ranges"] = Describe(*spec.key_ranges);
+  if (spec.block_mask) inputs["block_mask"] = Describe(*spec.block_mask);
+  if (spec.key_indices) inputs["key_indices"] = Describe(*spec.key_indices);
   return inputs;
 }
 

@@ -24,7 +24,10 @@ std::string RequestRows(const ProblemSpec& spec) {
                    ? FormatSpec(spec.v)
                    : absl::StrCat("the first ", spec.options.value_dim, " columns of k")),
       spec.bias ? Row("bias", FormatSpec(*spec.bias)) : "",
-      spec.mask ? Row("mask", FormatSpec(*spec.mask)) : "");
+      spec.mask ? Row("mask", FormatSpec(*spec.mask)) : "",
+      spec.key_ranges ? Row("key_ranges", FormatSpec(*spec.key_ranges)) : "",
+      spec.block_mask ? Row("block_mask", FormatSpec(*spec.block_mask)) : "",
+      spec.key_indices ? Row("key_indices", FormatSpec(*spec.key_indices)) : "");
 }
 
 std::string StageRows(const client::Timing& timing) {

@@ -25,6 +25,9 @@ ProblemSpec SpecOf(const client::Request& request) {
       .q = request.q.spec, .k = request.k.spec, .v = request.v.spec, .options = request.options};
   if (request.bias) spec.bias = request.bias->spec;
   if (request.mask) spec.mask = request.mask->spec;
+  if (request.key_ranges) spec.key_ranges = request.key_ranges->spec;
+  if (request.block_mask) spec.block_mask = request.block_mask->spec;
+  if (request.key_indices) spec.key_indices = request.key_indices->spec;
   return spec;
 }
 

@@ -66,7 +66,8 @@ absl::Status AddRandom(const RandomShape& shape, const InputOptions& options, Te
 absl::Status AddArray(const std::string& name, const StoredArray& array, std::optional<DType> dtype,
                       Tensors& tensors) {
   if (tensors.contains(name)) return absl::InvalidArgumentError(name + " is given twice");
-  ATTND_ASSIGN_OR_RETURN(tensors[name], name == "mask"   ? DecodeMask(array)
+  ATTND_ASSIGN_OR_RETURN(tensors[name], name.ends_with("mask")     ? DecodeMask(array)
+                                        : name.starts_with("key_") ? DecodePositions(array)
                                         : name == "bias" ? DecodeBias(array, dtype.has_value())
                                                          : Decode(array, dtype));
   return absl::OkStatus();
@@ -87,8 +88,8 @@ absl::StatusOr<TensorNames> PickRoles(const TensorNames& held) {
     return absl::InvalidArgumentError(
         name.empty() ? "it holds an array without a name; pass it with --q, --k or --v"
                      : "it holds a tensor " + Quoted(name) +
-                           ", expected only q, k, v, bias and mask; choose others with --q "
-                           "FILE:NAME and so on");
+                           ", expected only q, k, v, bias and mask, or key_ranges, block_mask and "
+                           "key_indices; choose others with --q FILE:NAME and so on");
   }
   return held;
 }
@@ -158,6 +159,9 @@ absl::StatusOr<Inputs> Inputs::Create(const InputOptions& options) {
                           .options = options.attention};
   if (tensors.contains("bias")) request.bias = tensors["bias"].ref();
   if (tensors.contains("mask")) request.mask = tensors["mask"].ref();
+  if (tensors.contains("key_ranges")) request.key_ranges = tensors["key_ranges"].ref();
+  if (tensors.contains("block_mask")) request.block_mask = tensors["block_mask"].ref();
+  if (tensors.contains("key_indices")) request.key_indices = tensors["key_indices"].ref();
   const bool layout_is_assumed = !options.random && options.layout.empty() && q_layout == "bshd";
   absl::StatusOr<Problem> problem = client::Validate(request);
   if (!problem.ok()) {

@@ -31,7 +31,7 @@ struct RandomShape {
 struct InputOptions {
   // If this is set, q, k and v are drawn from the standard normal distribution.
   std::optional<RandomShape> random;
-  // This names a .npz or .safetensors file, whose tensors are called q, k, v, bias and mask.
+  // This names a .npz or .safetensors file, whose tensors have names of kInputNames.
   std::string archive_path;
   // This gives a file for each of those names.
   std::map<std::string, TensorSource> sources;

@@ -20,11 +20,17 @@ float* FloatsOf(client::Tensor& tensor) {
 }
 
 Buffers InputsOf(const client::Request& request) {
+  const auto data = [](const std::optional<client::TensorRef>& tensor) {
+    return tensor ? tensor->data.data() : nullptr;
+  };
   return {.q = request.q.data.data(),
           .k = request.k.data.data(),
           .v = request.v.data.data(),
-          .bias = request.bias ? request.bias->data.data() : nullptr,
-          .mask = request.mask ? request.mask->data.data() : nullptr};
+          .bias = data(request.bias),
+          .mask = data(request.mask),
+          .key_ranges = data(request.key_ranges),
+          .block_mask = data(request.block_mask),
+          .key_indices = data(request.key_indices)};
 }
 
 // Counts the five matrix products of one KV head, for the longest sequences.

@@ -129,6 +129,26 @@ absl::StatusOr<client::Tensor> DecodeMask(const StoredArray& array) {
   return mask;
 }
 
+absl::StatusOr<client::Tensor> DecodePositions(const StoredArray& array) {
+  if (array.integer_bytes == 0) {
+    return absl::InvalidArgumentError("it holds " + Quoted(array.type_name) +
+                                      ", expected integers, which are the positions of keys");
+  }
+  ATTND_ASSIGN_OR_RETURN(client::Tensor positions,
+                         client::Tensor::Allocate({DType::kInt32, array.shape}));
+  const bool is_signed = array.type_name.find_first_of("uU") == std::string::npos;
+  const int spare_bits = is_signed ? 64 - 8 * array.integer_bytes : 0;
+  for (int64_t i = 0; i < std::ssize(array.data) / array.integer_bytes; ++i) {
+    const int64_t value = std::bit_cast<int64_t>(ReadElement(array, i)) << spare_bits >> spare_bits;
+    if (value < (is_signed ? INT32_MIN : 0) || value > INT32_MAX) {
+      return absl::InvalidArgumentError(absl::StrCat("element ", i, " is past the range of int32"));
+    }
+    const auto narrowed = static_cast<int32_t>(value);
+    std::memcpy(&positions.mutable_data()[i * sizeof(narrowed)], &narrowed, sizeof(narrowed));
+  }
+  return positions;
+}
+
 std::string Quoted(std::string_view text) {
   constexpr size_t kMostShown = 40;
   return absl::StrCat("'", absl::CHexEscape(std::string(text.substr(0, kMostShown))),

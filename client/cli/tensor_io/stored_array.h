@@ -53,6 +53,9 @@ absl::StatusOr<client::Tensor> DecodeBias(const StoredArray& array, bool may_con
 // alone are refused, since they may be an additive mask.
 absl::StatusOr<client::Tensor> DecodeMask(const StoredArray& array);
 
+// Returns an int32 tensor, from integers of any size whose values fit.
+absl::StatusOr<client::Tensor> DecodePositions(const StoredArray& array);
+
 // Quotes, escapes and shortens text from a file, so that it is safe in a message.
 std::string Quoted(std::string_view text);
 

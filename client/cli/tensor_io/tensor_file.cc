@@ -46,9 +46,7 @@ absl::StatusOr<StoredArrays> ParseTensorFile(std::string_view file, const Picker
 std::string RoleOfName(const std::string& name) {
   std::string lower = absl::AsciiStrToLower(name);
   if (lower == "query" || lower == "key" || lower == "value") lower.resize(1);
-  const bool known =
-      lower == "q" || lower == "k" || lower == "v" || lower == "bias" || lower == "mask";
-  return known ? lower : "";
+  return std::ranges::count(kInputNames, lower) > 0 ? lower : "";
 }
 
 TensorSource TensorSource::Parse(const std::string& text) {

@@ -14,8 +14,11 @@ namespace attnd::cli {
 // name. The results may point into `file`.
 absl::StatusOr<StoredArrays> ParseTensorFile(std::string_view file, const Picker& pick = PickAll);
 
-// Returns "q", "k", "v", "bias" or "mask" if a file's tensor has that name, in any case. "query",
-// "key" and "value" count too. For any other name it returns "".
+inline constexpr const char* kInputNames[] = {"q",    "k",          "v",          "bias",
+                                              "mask", "key_ranges", "block_mask", "key_indices"};
+
+// Returns one of kInputNames if a file's tensor has that name, in any case. "query", "key" and
+// "value" count too. For any other name it returns "".
 std::string RoleOfName(const std::string& name);
 
 struct TensorSource {

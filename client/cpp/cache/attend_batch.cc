@@ -23,6 +23,9 @@ absl::StatusOr<std::vector<CacheState*>> CheckBatch(std::span<Cache* const> cach
   if (!step.q && (step.bias || step.mask)) {
     return absl::InvalidArgumentError("bias or mask: got one, expected none without q");
   }
+  if (!step.q && (step.key_ranges || step.block_mask || step.key_indices)) {
+    return absl::InvalidArgumentError("sparse patterns: got one, expected none without q");
+  }
   std::vector<CacheState*> states;
   for (Cache* const cache : caches) {
     CacheState* const state = states.emplace_back(cache ? CacheState::Of(*cache) : nullptr);
@@ -142,7 +145,7 @@ class BatchCall {
   // Returns false if the row can't travel as a single step.
   bool AddSingle(int64_t row, const absl::Status& earlier_failure = absl::OkStatus()) {
     PendingStep step = SingleStep(row);
-    const absl::Status cut = KeepLastColumns(step.request, stamps_[row].position + tokens_);
+    const absl::Status cut = KeepOwnColumns(step.request, stamps_[row].position + tokens_);
     if (cut.ok()) singles_.push_back({row, std::move(step)});
     if (!cut.ok()) SettleFailure(row, earlier_failure.ok() ? cut : earlier_failure);
     return cut.ok();

@@ -158,9 +158,14 @@ absl::Status CheckStep(const CacheOptions& cache, int layer, const Step& step, i
                                                      " tokens, expected k's ", NewTokens(step)));
     }
   }
-  if (step.bias) ATTND_RETURN_IF_ERROR(CheckData("bias", *step.bias));
-  if (step.mask) ATTND_RETURN_IF_ERROR(CheckData("mask", *step.mask));
-  return absl::OkStatus();
+  ATTND_RETURN_IF_ERROR(CheckRange("block_size", step.options.block_size, 1, kMaxSequenceLength));
+  ATTND_RETURN_IF_ERROR(
+      CheckRange("block_offset", step.options.block_offset, 0, step.options.block_size - 1));
+  absl::Status status;
+  ForEachOptionalInput(step, [&](Role role, const TensorRef& tensor, auto) {
+    status.Update(CheckData(NameOf(role), tensor));
+  });
+  return status;
 }
 
 WireRequest ToWireRequest(const CacheOptions& cache, int layer, const Step& step, Priority priority,
@@ -176,8 +181,8 @@ WireRequest ToWireRequest(const CacheOptions& cache, int layer, const Step& step
   if (step.q) request.AddInput(v1::TENSOR_ROLE_Q, *step.q);
   if (step.k) request.AddInput(v1::TENSOR_ROLE_K, *step.k);
   if (step.v) request.AddInput(v1::TENSOR_ROLE_V, *step.v);
-  if (step.bias) request.AddInput(v1::TENSOR_ROLE_BIAS, *step.bias);
-  if (step.mask) request.AddInput(v1::TENSOR_ROLE_MASK, *step.mask);
+  ForEachOptionalInput(
+      step, [&](Role role, const TensorRef& tensor, auto) { request.AddInput(role, tensor); });
   if (step.q) *request.header.mutable_options() = ToMessage(step.options);
   request.header.set_priority(ToPriority(priority));
   return request;

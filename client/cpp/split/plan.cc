@@ -9,7 +9,8 @@
 namespace attnd::client {
 namespace {
 
-// Each part is sent the bias or mask that the parts share, so a split can grow a request's bytes.
+// Each part is sent the bias, masks and patterns that the parts share, so a split can grow a
+// request's bytes.
 constexpr double kMostGrowth = 1.5;
 
 // Where the sequences lie in q or in k, counted in tokens through the whole batch.
@@ -40,7 +41,9 @@ struct Tokens {
 // The axes along which a request can be cut.
 struct Layout {
   explicit Layout(const ProblemSpec& spec)
-      : q{spec.q, spec.options.cu_seqlens_q}, k{spec.k, spec.options.cu_seqlens_k} {}
+      : q{spec.q, spec.options.cu_seqlens_q},
+        k{spec.k, spec.options.cu_seqlens_k},
+        options(spec.options) {}
 
   int64_t TokensBefore(int64_t sequence) const { return q.Before(sequence) + k.Before(sequence); }
 
@@ -54,13 +57,21 @@ struct Layout {
     Box box = {part.sequences, HeadsOf(part)};
     if (axes == Axes::kQueries) box = q.BoxOf(part.sequences, HeadsOf(part));
     if (axes == Axes::kKeys) box = k.BoxOf(part.sequences, part.kv_heads);
-    if (axes == Axes::kScores) {
-      box.insert(box.end(), {q.Longest(part.sequences), k.Longest(part.sequences)});
+    if (axes == Axes::kRanges) box = q.BoxOf(part.sequences, {});
+    if (axes == Axes::kLists)
+      box = q.BoxOf(part.sequences, shape.end()[-2] > 1 ? part.kv_heads : Range{});
+    if (Broadcasts(axes)) {
+      Range rows = q.Longest(part.sequences), keys = k.Longest(part.sequences);
+      if (axes == Axes::kBlocks) {
+        rows.end = CeilDiv(rows.end, options.block_size);
+        keys.end = CeilDiv(keys.end + options.block_offset, options.block_size);
+      }
+      box = Box{part.sequences, HeadsOf(part), rows, keys};
       box.erase(box.begin(), box.end() - std::ssize(shape));
     }
     box.resize(shape.size());
     for (size_t i = 0; i < shape.size(); ++i) {
-      if (axes == Axes::kScores && shape[i] == 1) box[i] = {};  // The axis broadcasts.
+      if (Broadcasts(axes) && shape[i] == 1) box[i] = {};  // The axis broadcasts.
       box[i] = {std::min(box[i].begin, shape[i]), std::min(box[i].end, shape[i])};
     }
     return box;
@@ -86,6 +97,7 @@ struct Layout {
   }
 
   Tokens q, k;
+  const AttentionOptions& options;
 };
 
 // `values` holds rows of `width` values: no row, one for all sequences, or one for each.
@@ -100,14 +112,15 @@ void CutList(std::vector<T>& values, int64_t width, Range sequences, Range colum
   values = std::move(kept);
 }
 
-// Returns how many more bytes of bias and mask the parts hold than the whole request does.
+// Returns how many more bytes of input the parts hold than the whole request does.
 int64_t AddedBytes(const WireRequest& request, const Layout& layout, std::span<const Part> parts) {
   int64_t added = 0;
   for (const Input& input : request.inputs) {
-    if (AxesOf(input.role) != Axes::kScores) continue;
+    const Axes axes = AxesOf(input.role);
+    if (axes == Axes::kQueries || axes == Axes::kKeys) continue;
     added -= *ByteSize(input.spec, "");
     for (const Part& part : parts) {
-      const Box box = layout.BoxOf(Axes::kScores, input.spec.shape, part);
+      const Box box = layout.BoxOf(axes, input.spec.shape, part);
       added += *ByteSize(SpecOf(input.spec.dtype, box), "");
     }
   }
@@ -173,7 +186,7 @@ absl::StatusOr<WireRequest> CutRequest(WireRequest request, const Problem& probl
     SetSpec(input.spec, &InputField(request.header, input.role));
     if (const std::optional<InputBytes> view = ViewBox(whole.spec, whole.data.data(), box)) {
       input.data = *view;
-    } else {  // Only the bias or the mask of a ragged request is cut along so many axes.
+    } else {  // Only the bias or a mask of a ragged request is cut along so many axes.
       ATTND_ASSIGN_OR_RETURN(copies.emplace_back(), CopyBox(whole, box));
       input.data = copies.back().data();
     }

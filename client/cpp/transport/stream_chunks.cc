@@ -28,7 +28,7 @@ Upload::Upload(const WireRequest& request, size_t chunk_bytes, BorrowedSlices& s
 }
 
 double Upload::Source::Progress() const {
-  if (AxesOf(role) == Axes::kScores) return -1;
+  if (Broadcasts(AxesOf(role))) return -1;
   return static_cast<double>(sent) / static_cast<double>(data.size());
 }
 

@@ -16,8 +16,8 @@
 
 namespace attnd::client {
 
-// Cuts the inputs into chunks. The bias and the mask go first. After them, the next chunk is always
-// of the input that is furthest behind, so that the inputs move through the tokens together.
+// Cuts the inputs into chunks. The bias and the masks go first. After them, the next chunk is
+// always of the input that is furthest behind, so that the inputs move through the tokens together.
 class Upload {
  public:
   Upload(const WireRequest& request, size_t chunk_bytes, BorrowedSlices& slices);

@@ -16,11 +16,10 @@ namespace {
 
 // The table in attnd/kernels/dtype.h has all else that is known of a dtype.
 using WireType = std::pair<DType, v1::DataType>;
-constexpr WireType kWireTypes[] = {{DType::kFloat32, v1::DATA_TYPE_FLOAT32},
-                                   {DType::kFloat16, v1::DATA_TYPE_FLOAT16},
-                                   {DType::kBFloat16, v1::DATA_TYPE_BFLOAT16},
-                                   {DType::kBool, v1::DATA_TYPE_BOOL},
-                                   {DType::kFloat8E4M3, v1::DATA_TYPE_FLOAT8_E4M3FN}};
+constexpr WireType kWireTypes[] = {
+    {DType::kFloat32, v1::DATA_TYPE_FLOAT32},          {DType::kFloat16, v1::DATA_TYPE_FLOAT16},
+    {DType::kBFloat16, v1::DATA_TYPE_BFLOAT16},        {DType::kBool, v1::DATA_TYPE_BOOL},
+    {DType::kFloat8E4M3, v1::DATA_TYPE_FLOAT8_E4M3FN}, {DType::kInt32, v1::DATA_TYPE_INT32}};
 static_assert(std::size(kWireTypes) == v1::DataType_MAX, "Each dtype of tensor.proto needs a row.");
 
 void AddName(const std::string& name, std::string& list) {

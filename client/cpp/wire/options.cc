@@ -16,7 +16,9 @@ To CommonOptions(const From& from) {
           .sink_tokens = from.sink_tokens,
           .softcap = from.softcap,
           .alibi_slopes = from.alibi_slopes,
-          .sinks = from.sinks};
+          .sinks = from.sinks,
+          .block_size = from.block_size,
+          .block_offset = from.block_offset};
 }
 
 }  // namespace
@@ -47,6 +49,8 @@ v1::AttentionOptions ToMessage(const AttentionOptions& options) {
   add(to.mutable_q_scale(), options.q_scale);
   add(to.mutable_k_scale(), options.k_scale);
   add(to.mutable_v_scale(), options.v_scale);
+  if (options.block_size != kDefaultBlockSize) to.set_block_size(options.block_size);
+  to.set_block_offset(options.block_offset);
   return to;
 }
 

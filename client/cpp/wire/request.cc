@@ -15,8 +15,8 @@ WireRequest WithForwardInputs(const Request& request, Priority priority) {
   wire.AddInput(v1::TENSOR_ROLE_Q, request.q);
   wire.AddInput(v1::TENSOR_ROLE_K, request.k);
   if (request.options.value_dim == 0) wire.AddInput(v1::TENSOR_ROLE_V, request.v);
-  if (request.bias) wire.AddInput(v1::TENSOR_ROLE_BIAS, *request.bias);
-  if (request.mask) wire.AddInput(v1::TENSOR_ROLE_MASK, *request.mask);
+  ForEachOptionalInput(
+      request, [&](Role role, const TensorRef& tensor, auto) { wire.AddInput(role, tensor); });
   *wire.header.mutable_options() = ToMessage(request.options);
   wire.header.set_priority(ToPriority(priority));
   return wire;

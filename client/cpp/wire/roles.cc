@@ -32,7 +32,10 @@ constexpr RoleInfo kRoles[] = {
     {v1::TENSOR_ROLE_DV, "dv", Axes::kKeys, Pass::kNone, Pass::kBackward},
     {v1::TENSOR_ROLE_DSINKS, "dsinks", Axes::kHeads, Pass::kNone, Pass::kBackward},
     {v1::TENSOR_ROLE_DLSE, "dlse", Axes::kQueries, Pass::kBackward, Pass::kNone},
-    {v1::TENSOR_ROLE_DBIAS, "dbias", Axes::kScores, Pass::kNone, Pass::kBackward}};
+    {v1::TENSOR_ROLE_DBIAS, "dbias", Axes::kScores, Pass::kNone, Pass::kBackward},
+    {v1::TENSOR_ROLE_KEY_RANGES, "key_ranges", Axes::kRanges, Pass::kForward, Pass::kNone},
+    {v1::TENSOR_ROLE_BLOCK_MASK, "block_mask", Axes::kBlocks, Pass::kForward, Pass::kNone},
+    {v1::TENSOR_ROLE_KEY_INDICES, "key_indices", Axes::kLists, Pass::kForward, Pass::kNone}};
 static_assert(std::size(kRoles) == v1::TensorRole_MAX, "Each role of tensor.proto needs a row.");
 
 const RoleInfo& InfoOf(Role role) { return *std::ranges::find(kRoles, role, &RoleInfo::role); }

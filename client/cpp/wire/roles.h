@@ -2,6 +2,7 @@
 // message holds it.
 #pragma once
 
+#include "attnd/kernels/problem.h"
 #include "attnd/v1/attention.pb.h"
 
 namespace attnd::client {
@@ -14,9 +15,28 @@ enum class Axes : uint8_t {
   kKeys,     // [batch, kv_len, kv_heads, ...], or [tokens, kv_heads, ...] in a ragged request.
   kScores,   // Broadcasts to [batch, heads, q_len, kv_len].
   kHeads,    // [batch, heads]
+  kBlocks,   // Broadcasts to [batch, heads, blocks of queries, blocks of keys].
+  kRanges,   // [batch, q_len, ...], or [tokens, ...] in a ragged request.
+  kLists,    // [batch, q_len, kv_heads or 1, ...], or the same without batch in a ragged request.
 };
 
 Axes AxesOf(Role role);
+
+constexpr bool Broadcasts(Axes axes) { return axes == Axes::kScores || axes == Axes::kBlocks; }
+
+// Calls visit(role, tensor, the member of ProblemSpec that describes it) for each optional input
+// that a Request or a Step has.
+template <typename RequestOrStep, typename Visit>
+void ForEachOptionalInput(const RequestOrStep& from, Visit visit) {
+  if (from.bias) visit(v1::TENSOR_ROLE_BIAS, *from.bias, &ProblemSpec::bias);
+  if (from.mask) visit(v1::TENSOR_ROLE_MASK, *from.mask, &ProblemSpec::mask);
+  if (from.key_ranges)
+    visit(v1::TENSOR_ROLE_KEY_RANGES, *from.key_ranges, &ProblemSpec::key_ranges);
+  if (from.block_mask)
+    visit(v1::TENSOR_ROLE_BLOCK_MASK, *from.block_mask, &ProblemSpec::block_mask);
+  if (from.key_indices)
+    visit(v1::TENSOR_ROLE_KEY_INDICES, *from.key_indices, &ProblemSpec::key_indices);
+}
 
 // Returns the tensor's name, such as "dq".
 const char* NameOf(Role role);

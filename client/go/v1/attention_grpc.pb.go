@@ -26,9 +26,10 @@ type AttentionServiceClient interface {
 	//
 	// The header reserves all the memory that the request needs, so an accepted stream never waits
 	// for memory. Output leaves as soon as the inputs that it depends on are there: send bias and
-	// mask first and then q, k and v interleaved in token order, and a causal request's first rows
-	// return while the rest is still uploading. A client need not wait for `accepted`, and may send
-	// everything before it reads anything. The output is valid only once the call has ended with OK.
+	// the masks first and then the other inputs interleaved in token order, and a causal request's
+	// first rows return while the rest is still uploading. A client need not wait for `accepted`, and
+	// may send everything before it reads anything. The output is valid only once the call has ended
+	// with OK.
 	//
 	// One connection moves bytes more slowly than several do. So with FEATURE_STREAM_LANES, further
 	// calls may join a stream as its *lanes*, and carry some of its chunks. It stays one request, so
@@ -316,9 +317,10 @@ type AttentionServiceServer interface {
 	//
 	// The header reserves all the memory that the request needs, so an accepted stream never waits
 	// for memory. Output leaves as soon as the inputs that it depends on are there: send bias and
-	// mask first and then q, k and v interleaved in token order, and a causal request's first rows
-	// return while the rest is still uploading. A client need not wait for `accepted`, and may send
-	// everything before it reads anything. The output is valid only once the call has ended with OK.
+	// the masks first and then the other inputs interleaved in token order, and a causal request's
+	// first rows return while the rest is still uploading. A client need not wait for `accepted`, and
+	// may send everything before it reads anything. The output is valid only once the call has ended
+	// with OK.
 	//
 	// One connection moves bytes more slowly than several do. So with FEATURE_STREAM_LANES, further
 	// calls may join a stream as its *lanes*, and carry some of its chunks. It stays one request, so

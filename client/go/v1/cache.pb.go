@@ -232,9 +232,9 @@ func (x *LayerSpec) GetValueDim() int32 {
 //
 // A tensor of no tokens is the same as none. The result is that of a stateless request whose k and
 // v are the whole layer, within rounding: so `causal` is off unless it is set, the last query
-// stands at the last key unless q_offset is set, and bias and mask span all of the layer's keys.
-// Where window.left is unset, the layer's window applies, and so do its sink tokens unless
-// sink_tokens is set.
+// stands at the last key unless q_offset is set, and bias, mask and the sparse patterns speak of
+// all of the layer's keys. Where window.left is unset, the layer's window applies, and so do its
+// sink tokens unless sink_tokens is set.
 //
 // A step that fails leaves the cache as it was. A step that attends sees none of an append that has
 // not ended. A step that the client gave up, by a deadline, a cancel or a lost connection, may
@@ -392,7 +392,9 @@ func (x *CacheProgress) GetDraining() bool {
 // The caches may have any lengths. q_offset, k_offset and alibi_slopes may have a value for each
 // row, as in any batch. bias and mask broadcast to [batch, heads, q_len, width], where `width` is
 // at least each cache's length after the step. A cache of n keys uses the last n columns. So the
-// mask of a batch that is padded on the left fits caches that hold no padding.
+// mask of a batch that is padded on the left fits caches that hold no padding. The sparse patterns
+// count from each cache's own first key. So block_mask has the shape that `width` keys would give
+// it, and a cache uses its first columns.
 //
 // Each row succeeds or fails by itself, and the request is OK even if all rows fail. The request
 // fails only if it is malformed or too large for its messages, or if its call ends. No cache has

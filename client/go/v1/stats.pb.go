@@ -221,8 +221,8 @@ type MemoryBills struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// q, k, v, bias, mask, slopes and sinks, and a backward request's out, lse and dout. Of a cache's
-	// k and v, only what the step appends.
+	// Every input tensor, slopes and sinks included, and a backward request's out and lse. Of a
+	// cache's k and v, only what the step appends.
 	InputBytes int64 `protobuf:"varint,1,opt,name=input_bytes,json=inputBytes,proto3" json:"input_bytes,omitempty"`
 	// out and lse, or the gradients.
 	OutputBytes int64 `protobuf:"varint,2,opt,name=output_bytes,json=outputBytes,proto3" json:"output_bytes,omitempty"`

@@ -98,8 +98,8 @@ class BaseClient:
 
         Args:
             shape: Its axes.
-            dtype: float32, float16, bfloat16, float8_e4m3fn or bool. One of PyTorch's makes a
-                tensor on the CPU, and a name or one of NumPy's a NumPy array.
+            dtype: float32, float16, bfloat16, float8_e4m3fn, int32 or bool. One of PyTorch's makes
+                a tensor on the CPU, and a name or one of NumPy's a NumPy array.
         """
         if self._shared is None:
             message = "empty() needs a client with shared_memory=True"

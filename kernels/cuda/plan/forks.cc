@@ -37,7 +37,7 @@ std::vector<Candidate> CandidatesIn(std::span<const Segment> segments, const Ker
     // A sequence that fills a block by itself has nothing to gain.
     const int64_t slots = int64_t{s.rows.size()} * (s.heads / s.kv_heads);
     if (s.page_table.host_pages == nullptr || slots >= kernel.tile_rows) continue;
-    if (!ScoresRowsAlike(s.scoring)) continue;
+    if (!ScoresRowsAlike(s)) continue;
     const Splits splits(s, kernel);
     const Range seen =
         VisitedTiles(s.scoring.band, {0, s.q_len}, s.kv_len, kernel.tile_keys).unmasked;

@@ -24,6 +24,13 @@ int16_t LeadGap(const Segment& segment, const Kernel& kernel, int32_t pack) {
   return static_cast<int16_t>(idle / kConsumerSlots * kConsumerSlots);
 }
 
+// Returns SegmentLayout::block_slots. With key indices, a block has slots of only one row.
+int32_t BlockSlots(const Segment& segment, const Kernel& kernel, int32_t pack) {
+  int32_t slots = kernel.tile_rows;
+  while (segment.patterns.indexed() && pack % slots != 0) --slots;
+  return slots;
+}
+
 int32_t GroupHeads(const Segment& segment, int32_t pack, int64_t l2_bytes) {
   const int32_t sharing = segment.heads / segment.kv_heads / pack;
   // With nothing to balance, one KV head at a time is easiest on the cache.
@@ -78,15 +85,19 @@ void SetCapTerms(double scale, double cap, SegmentLayout& layout) {
 
 }  // namespace
 
-Variant VariantFor(const Scoring& scoring) {
-  const bool masks = scoring.mask.data != nullptr, drops = scoring.dropout.active();
+Variant VariantFor(const Segment& segment) {
+  if (segment.patterns.indexed()) return Variant::kIndexed;
+  const Scoring& scoring = segment.scoring;
+  const bool masks = scoring.mask.data != nullptr || segment.patterns.masks();
+  const bool drops = scoring.dropout.active();
   if (!SoftmaxCanScale(scoring) || (masks && drops)) return Variant::kGeneral;
   return masks ? Variant::kMasked : drops ? Variant::kDropout : Variant::kPlain;
 }
 
-bool ScoresRowsAlike(const Scoring& scoring) {
+bool ScoresRowsAlike(const Segment& segment) {
+  const Scoring& scoring = segment.scoring;
   return scoring.alibi_slopes == nullptr && scoring.bias.data == nullptr &&
-         scoring.mask.data == nullptr && !scoring.dropout.active();
+         scoring.mask.data == nullptr && !scoring.dropout.active() && !segment.patterns.any();
 }
 
 std::tuple<float, float> ScoringKey(const Scoring& scoring) {
@@ -97,7 +108,9 @@ int32_t ChoosePack(const Segment& segment, const Kernel& kernel) {
   // This limits rows and heads, so that WorkItem::QueryOf() stays exact.
   constexpr int32_t kMost = 1 << 14;
   const int32_t ratio = segment.heads / segment.kv_heads, rows = segment.rows.size();
-  if (kernel.stage != Stage::kForward || ratio > kMost || rows > kMost) return 1;
+  if (kernel.stage != Stage::kForward || ratio > kMost) return 1;
+  if (segment.patterns.indexed()) return int64_t{rows} * ratio <= kMaxLaunchItems ? ratio : 1;
+  if (rows > kMost) return 1;
   if (segment.scoring.dropout.active()) return 1;  // The rows of a TileDropout have one head.
   // Packed rows of q load a little more slowly.
   const int64_t packed = CeilDiv(rows * ratio, kernel.tile_rows);
@@ -107,13 +120,13 @@ int32_t ChoosePack(const Segment& segment, const Kernel& kernel) {
 int64_t CountItems(const Segment& segment, const Kernel& kernel) {
   const int32_t pack = ChoosePack(segment, kernel);
   return int64_t{segment.sequences.size()} * (segment.heads / pack) *
-         CeilDiv(segment.rows.size() * pack, kernel.tile_rows);
+         CeilDiv(segment.rows.size() * pack, BlockSlots(segment, kernel, pack));
 }
 
 int32_t LongestItem(const Segment& segment, const Kernel& kernel) {
   const Range last_rows = {Max(segment.rows.begin, segment.rows.end - kernel.tile_rows),
                            segment.rows.end};
-  return VisitedTiles(segment.scoring.band, last_rows, segment.kv_len, kernel.tile_keys).count();
+  return TilesOf(segment, last_rows, kernel.tile_keys).count();
 }
 
 SplitScale::SplitScale(float scale, DType dtype) : q_factor(0), rest(1) {
@@ -129,6 +142,7 @@ SegmentLayout LayOutSegment(const Segment& segment, const Kernel& kernel, int32_
   const SplitScale scale(segment.scoring.scale, segment.dtype);
   const bool late = kernel.stage == Stage::kForward && SoftmaxCanScale(segment.scoring);
   const int32_t pack = ChoosePack(segment, kernel);
+  const int32_t block_slots = BlockSlots(segment, kernel, pack);
   SegmentLayout layout = {
       .segment = segment,
       .q_factor = scale.q_factor,
@@ -139,8 +153,8 @@ SegmentLayout LayOutSegment(const Segment& segment, const Kernel& kernel, int32_
       .items = {first_item, first_item + static_cast<int32_t>(CountItems(segment, kernel))},
       .pack = pack,
       .pack_inverse = CeilDiv<uint32_t>(1u << 31, pack),
-      .slot_blocks = CeilDiv(segment.rows.size() * pack, kernel.tile_rows),
-      .block_slots = static_cast<int16_t>(kernel.tile_rows),
+      .slot_blocks = CeilDiv(segment.rows.size() * pack, block_slots),
+      .block_slots = static_cast<int16_t>(block_slots),
       .lead_gap = LeadGap(segment, kernel, pack),
       .group_heads = GroupHeads(segment, pack, gpu.l2_bytes)};
   layout.segment.scoring.scale = scale.rest;

@@ -22,10 +22,10 @@ struct GpuSize {
 };
 
 // Returns the least that a kernel must compute for these scores.
-Variant VariantFor(const Scoring& scoring);
+Variant VariantFor(const Segment& segment);
 
 // Returns whether a key's score depends only on the query's values, and not on its row.
-bool ScoresRowsAlike(const Scoring& scoring);
+bool ScoresRowsAlike(const Segment& segment);
 
 // Returns the options that make such a score. Forks share their work only where these are equal.
 std::tuple<float, float> ScoringKey(const Scoring& scoring);

@@ -104,7 +104,7 @@ std::vector<Piece> CutIntoPieces(std::span<const Segment> segments,
     piece.run_items = CountItems(piece.segment, kernel);
     const Segment& s = piece.segment;
     const Range first_rows = {s.rows.begin, Min(s.rows.end, s.rows.begin + kernel.tile_rows)};
-    const KeyTiles first = VisitedTiles(s.scoring.band, first_rows, s.kv_len, kernel.tile_keys);
+    const KeyTiles first = TilesOf(s, first_rows, kernel.tile_keys);
     const int32_t shared_tiles = piece.own.begin * piece.splits.tiles;
     piece.tiles = Max(1, LongestItem(s, kernel) - shared_tiles);
     piece.first_tiles = std::clamp(first.count() - shared_tiles, 1, piece.tiles);

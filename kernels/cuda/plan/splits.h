@@ -34,6 +34,13 @@ ATTND_HOST_DEVICE int32_t CountOnes(uint64_t bits) {
 
 ATTND_HOST_DEVICE int32_t TrailingZeros(uint64_t bits) { return CountOnes(~bits & (bits - 1)); }
 
+// Returns the tiles that a block of rows visits. With key indices, those are tiles of a row's list.
+inline KeyTiles TilesOf(const Segment& segment, Range rows, int32_t tile_keys) {
+  if (segment.patterns.indexed())
+    return {.window = {0, CeilDiv(segment.patterns.key_indices.count, tile_keys)}};
+  return VisitedTiles(segment.scoring.band, rows, segment.kv_len, tile_keys);
+}
+
 // Splits says how one sequence is cut. It counts only the tiles that some row of the sequence
 // visits.
 struct Splits {
@@ -44,8 +51,7 @@ struct Splits {
 
   Splits() = default;
   Splits(const Segment& segment, const Kernel& kernel) {
-    const KeyTiles all =
-        VisitedTiles(segment.scoring.band, {0, segment.q_len}, segment.kv_len, kernel.tile_keys);
+    const KeyTiles all = TilesOf(segment, {0, segment.q_len}, kernel.tile_keys);
     const int32_t keys = all.count() * kernel.tile_keys;
     const uint32_t least =
         std::bit_floor<uint32_t>(LeastKeys(segment, kernel, keys) / kernel.tile_keys);
@@ -72,6 +78,8 @@ struct Splits {
 
   // Returns the keys that are worth a fold. A fold costs in proportion to the slots of a block.
   static int32_t LeastKeys(const Segment& segment, const Kernel& kernel, int32_t keys) {
+    // With key indices each row is an item of its own, so many rows need no splits.
+    if (segment.patterns.indexed()) return segment.q_len <= 64 ? 256 : kMaxSequenceLength;
     const int64_t slots = int64_t{segment.q_len} * (segment.heads / segment.kv_heads);
     if (slots <= 16 && keys < 32768) return Max(512, 8 * kernel.tile_keys);
     if (slots <= 64) return keys < 32768 ? 1024 : 2048;

@@ -1,5 +1,6 @@
 // A summary of a mask or a bias tells a kernel which tiles it can skip, and for which tiles it need
-// not read that array. A small kernel writes the summary before the launch that reads it.
+// not read that array. The summary of a mask covers the key ranges and the block mask too. A small
+// kernel writes the summary before the launch that reads it.
 #pragma once
 
 #include <cstdint>
@@ -42,10 +43,11 @@ struct Summary {
 
 // A SummaryJob describes one summary to write.
 struct SummaryJob {
-  ScoreView view;  // Its keys are contiguous.
-  bool wide;       // If set, the view's rows are whole, aligned chunks of 16 bytes.
+  Patterns patterns;  // A score is shown only if both these and `view` show it.
+  ScoreView view;     // It may have no data. It is read only if its keys are contiguous.
+  bool wide;          // If set, the view's rows are whole, aligned chunks of 16 bytes.
   Summary summary;
-  // An axis that `view` broadcasts has length 1 here.
+  // An axis that both `view` and the patterns broadcast has length 1 here.
   Range sequences, rows;
   int32_t heads;
   int32_t kv_len;
@@ -57,6 +59,14 @@ struct SummaryJob {
   ATTND_HOST_DEVICE int32_t row_cells() const { return CeilDiv(rows.size(), Summary::kCellSize); }
   ATTND_HOST_DEVICE int64_t cells() const {
     return int64_t{sequences.size()} * heads * row_cells() * key_cells();
+  }
+
+  // Reading a cell of `view` takes a whole warp. Otherwise each lane takes a cell of the same rows.
+  ATTND_HOST_DEVICE bool reads_view() const { return view.data != nullptr && view.key_stride == 1; }
+  ATTND_HOST_DEVICE int32_t warp_cells() const { return reads_view() ? 1 : 32; }
+  ATTND_HOST_DEVICE int32_t row_warps() const { return CeilDiv(key_cells(), warp_cells()); }
+  ATTND_HOST_DEVICE int64_t warps() const {
+    return int64_t{sequences.size()} * heads * row_cells() * row_warps();
   }
 };
 

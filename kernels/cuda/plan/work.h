@@ -8,6 +8,7 @@
 
 #include <cuda.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <numeric>
 
@@ -101,7 +102,7 @@ struct SegmentPlan : SegmentLayout {
   CUtensorMap last_v_map;  // Over pages, this is v_map cut to the keys that the last page holds.
   MergePlan merge;
   SharedRuns shared;
-  Summary mask_summary, bias_summary;
+  Summary mask_summary, bias_summary;  // The first covers the key ranges and the block mask too.
 };
 
 // Returns how many keys one TMA copy brings from a page. A copy may cross neither a page's edge nor
@@ -325,14 +326,34 @@ struct WorkItem : SegmentLayout {
   }
 };
 
+// An ItemArray holds kCount items of a type that derives from WorkItem. Such an item starts with
+// its segment's patterns. Without kPatterns those bytes belong to what lies before the item, and
+// must not be touched. Hopper's plain kernels have no shared memory for them.
+template <typename Item, int kCount, bool kPatterns>
+class ItemArray {
+ public:
+  ATTND_HOST_DEVICE Item& operator[](uint32_t n) {
+    return *reinterpret_cast<Item*>(bytes_ + n * kItemBytes - kLeftOut);
+  }
+
+ private:
+  static_assert(offsetof(SegmentLayout, segment) == 0 && offsetof(Segment, patterns) == 0);
+  static constexpr int kLeftOut = kPatterns ? 0 : sizeof(Patterns);
+  static constexpr int kItemBytes = sizeof(Item) - kLeftOut;
+
+  alignas(Item) std::byte bytes_[kCount * kItemBytes];
+};
+
 #ifdef __CUDACC__
-// Copies a layout into an item. `threads` threads share the work, and the caller is number
-// `thread`.
+// Copies a layout into an item, with or without its patterns. `threads` threads share the work, and
+// the caller is number `thread`.
+template <bool kPatterns = true>
 __device__ __forceinline__ void CopyLayout(const SegmentLayout& from, SegmentLayout& to, int thread,
                                            int threads) {
   constexpr int kChunks = sizeof(SegmentLayout) / sizeof(uint4);
 #pragma unroll
-  for (int first = 0; first < kChunks; first += threads) {
+  for (int first = kPatterns ? 0 : sizeof(Patterns) / sizeof(uint4); first < kChunks;
+       first += threads) {
     if (const int i = first + thread; i < kChunks)
       reinterpret_cast<uint4*>(&to)[i] = reinterpret_cast<const uint4*>(&from)[i];
   }

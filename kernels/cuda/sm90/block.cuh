@@ -70,6 +70,8 @@ struct Block {
 
   // A consumer holds two tasks. The other slots let the loads run ahead where tasks are short.
   static constexpr int kTaskSlots = Tiling::kHeadDim <= 64 ? 8 : 4;
+  static constexpr bool kHasPatterns = kVariant != Variant::kPlain;
+  using Tasks = ItemArray<Task, kTaskSlots, kHasPatterns>;
 
   // CUDA keeps 1 KiB for each block.
   static constexpr int kSharedBytes = (kMaxHopperSharedBytes + 1024) / Tiling::kBlocks - 1024;
@@ -80,7 +82,7 @@ struct Block {
       std::conditional_t<kVariant == Variant::kGeneral, BiasBuffer<Tiling::kKeys>[kWarps], char>;
   static constexpr int kUsedBytes = sizeof(QTile) * Tiling::kQStages * Tiling::kConsumers +
                                     (sizeof(KTile) + sizeof(VTile)) * Tiling::kStages +
-                                    sizeof(Task) * kTaskSlots + sizeof(BiasBuffers) +
+                                    sizeof(Tasks) + sizeof(BiasBuffers) +
                                     /*barriers and padding*/ 256;
   static constexpr int kFreeBytes = kSharedBytes - kUsedBytes - Tiling::kOtherBytes;
   static constexpr bool kHasNearPartials = kFreeBytes >= int{sizeof(NearChunks) * kWarps};
@@ -133,7 +135,7 @@ struct Block {
   std::conditional_t<kHasNearPartials, NearChunks[kWarps], char> near_partials;
   alignas(16) std::conditional_t<kSpareRows != 0, SpareRow[Max(1, kSpareRows)], char> spare_rows;
   BiasBuffers bias_buffers;
-  Task tasks[kTaskSlots];
+  Tasks tasks;
 
   Ring<kTaskSlots> task_ring;
   Ring<Tiling::kQStages> q_rings[Tiling::kConsumers];

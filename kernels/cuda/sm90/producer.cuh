@@ -64,7 +64,8 @@ ATTND_DEVICE void ScheduleTasks(const LaunchPlan& launch, Block& block) {
     for (int split = 0; !last; ++split, ++n) {
       auto& task = block.task(n);
       block.task_ring.AwaitEmpty(n);
-      if (n < Block::kTaskSlots || task.plan != plan) CopyLayout(*plan, task, Lane(), kWarpSize);
+      if (n < Block::kTaskSlots || task.plan != plan)
+        CopyLayout<Block::kHasPatterns>(*plan, task, Lane(), kWarpSize);
       __syncwarp();
       if (Lane() == 0) {
         task.plan = plan;

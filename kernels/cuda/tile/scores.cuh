@@ -20,6 +20,7 @@ enum class Axes { kRowsByKeys, kKeysByRows };
 
 // Needs has a flag for each option that a tile may have to apply.
 struct Needs {
+  // kMask stands for the key ranges and the block mask too.
   static constexpr uint32_t kScale = 1, kCap = 2, kSlopes = 4, kBias = 8, kMask = 16, kBand = 32;
   static constexpr uint32_t kPairs = 64;     // The bias has wide rows of a 16-bit type.
   static constexpr uint32_t kDropout = 128;  // It changes weights, not scores; see dropout.cuh.
@@ -30,10 +31,10 @@ struct Needs {
     const Scoring& scoring = item.segment.scoring;
     const bool bias = scoring.bias.data != nullptr;
     const bool pairs = bias && item.wide_bias && SizeOf(scoring.bias.dtype) == 2;
+    const bool masks = scoring.mask.data != nullptr || item.segment.patterns.masks();
     return (item.score_scale != 1 ? kScale : 0) | (scoring.softcap != 0 ? kCap : 0) |
            (scoring.alibi_slopes != nullptr ? kSlopes : 0) | (bias ? kBias : 0) |
-           (pairs ? kPairs : 0) | (scoring.mask.data != nullptr ? kMask : 0) |
-           (scoring.dropout.active() ? kDropout : 0);
+           (pairs ? kPairs : 0) | (masks ? kMask : 0) | (scoring.dropout.active() ? kDropout : 0);
   }
 
   // Returns the flags of one step. Unless `masked` is set, the band hides no key in this step.
@@ -100,7 +101,11 @@ class TileOptions {
   // Returns which scores are visible. This second half of Apply() does not need the scores yet.
   ATTND_DEVICE Visibility<kKeys> Visible(uint32_t needs) const {
     Visibility<kKeys> visible = InBand();
-    if (needs & Needs::kMask) ApplyMask(visible);
+    if (needs & Needs::kMask) {
+      if (scoring_.mask.data != nullptr) ApplyMask(visible);
+      if (item_.segment.patterns.key_ranges != nullptr) ApplyRanges(visible);
+      if (item_.segment.patterns.block_mask.data != nullptr) ApplyBlocks(visible);
+    }
     return visible;
   }
 
@@ -224,6 +229,45 @@ class TileOptions {
     });
   }
 
+  ATTND_DEVICE void ApplyRanges(Visibility<kKeys>& visible) const {
+    const Segment& segment = item_.segment;
+    const auto range_of = [&](int row) {
+      return segment.patterns.RangeOf(item_.sequence, row, segment.kv_len);
+    };
+    if constexpr (kByKeys) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) visible.Keep(half, range_of(queries_[half].row), key_);
+    } else {
+#pragma unroll 2
+      for (int i = 0; i < kKeys / 4; ++i) {
+        const Range keys =
+            range_of(Min(key_ + LaneColumn() + Scores::Column(i), segment.q_len - 1));
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if (!keys.contains(queries_[half].row)) visible.Hide(half, i);
+        }
+      }
+    }
+  }
+
+  // Visits the blocks that the tile's columns touch.
+  ATTND_DEVICE void ApplyBlocks(Visibility<kKeys>& visible) const {
+    const Segment& segment = item_.segment;
+    const BlockMask& blocks = segment.patterns.block_mask;
+    const int end = Min(key_ + kKeys, kByKeys ? segment.kv_len : segment.q_len);
+    const auto start_of = [&](int n) { return kByKeys ? blocks.FirstKey(n) : n * blocks.size; };
+#pragma unroll 1
+    for (int n = kByKeys ? blocks.KeyBlock(key_) : blocks.RowBlock(key_); start_of(n) < end; ++n) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto [own, head] = queries_[half];
+        const bool shown = kByKeys ? blocks.Shows(item_.sequence, head, blocks.RowBlock(own), n)
+                                   : blocks.Shows(item_.sequence, head, n, blocks.KeyBlock(own));
+        if (!shown) visible.Hide(half, {start_of(n), start_of(n + 1)}, key_);
+      }
+    }
+  }
+
   // A WideRow reads one of the lane's rows of a bias or a mask whose rows are aligned. The lanes of
   // a quad read adjacent chunks, and a chunk past the last key reads as zeros.
   template <typename Element, typename Chunk>
@@ -291,6 +335,36 @@ ATTND_DEVICE void FinishScores(const WorkItem& item, int slot, Step step, bool m
   const uint32_t needs = Needs::In(step, kVariant == Variant::kPlain ? 0 : Needs::Of(item), masked);
   if (needs == 0) return;  // Most steps of a plain kernel read nothing of the item.
   TileOptions<Axes::kRowsByKeys, kKeys>(item, slot, step).Apply(needs, scores, capped);
+}
+
+// Applies the options that depend on the key, for a kernel whose keys are not adjacent. It leaves
+// out the band and the key ranges, which hide a key from all heads of a row alike.
+ATTND_DEVICE float FinishScoreOfKey(const WorkItem& item, Query query, int key, float score) {
+  const Scoring& scoring = item.segment.scoring;
+  const auto offset = [&](const ScoreView& view) {
+    return view.Offset(item.sequence, query.head, query.row, key);
+  };
+  if (scoring.alibi_slopes != nullptr) {
+    score = fmaf(-scoring.Slope(item.sequence, query.head),
+                 fabsf(static_cast<float>(scoring.shift + query.row - key)), score);
+  }
+  if (const ScoreView& bias = scoring.bias; bias.data != nullptr) {
+    if (bias.dtype == DType::kFloat32) {
+      score = __fadd_rn(score, static_cast<const float*>(bias.data)[offset(bias)]);
+    } else {
+      const uint16_t bits = static_cast<const uint16_t*>(bias.data)[offset(bias)];
+      score = __fadd_rn(score, bias.dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits))
+                                                             : __uint_as_float(bits << 16));
+    }
+  }
+  if (const ScoreView& mask = scoring.mask; mask.data != nullptr) {
+    if (static_cast<const uint8_t*>(mask.data)[offset(mask)] == 0) return -INFINITY;
+  }
+  const BlockMask& blocks = item.segment.patterns.block_mask;
+  if (blocks.data == nullptr) return score;
+  const bool shown =
+      blocks.Shows(item.sequence, query.head, blocks.RowBlock(query.row), blocks.KeyBlock(key));
+  return shown ? score : -INFINITY;
 }
 
 }  // namespace attnd::gpu

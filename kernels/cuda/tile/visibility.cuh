@@ -1,4 +1,4 @@
-// This file finds the scores of a tile that the band and the mask leave visible.
+// This file finds the scores of a tile that the band, the mask and the patterns leave visible.
 #pragma once
 
 #include <cmath>
@@ -45,6 +45,14 @@ class Visibility {
 
   ATTND_DEVICE bool operator()(int half, int i) const { return (bits_[half] & Bits{1} << i) != 0; }
   ATTND_DEVICE void Hide(int half, int i) { bits_[half] &= ~(Bits{1} << i); }
+
+  // These hide, or hide all but, some columns of a row. The tile's columns start at `origin`.
+  ATTND_DEVICE void Hide(int half, Range columns, int origin) {
+    bits_[half] &= ~Within(columns, origin);
+  }
+  ATTND_DEVICE void Keep(int half, Range columns, int origin) {
+    bits_[half] &= Within(columns, origin);
+  }
 
   // Applies a mask to the n-th group of 64 keys in the tile. Lane l of a quad brings bytes 16 l to
   // 16 l + 15 of that group, for each of its rows.
@@ -95,6 +103,11 @@ class Visibility {
     const unsigned clamped = Min(Max(columns, 0), kKeys);
     const unsigned count = clamped / 8 * 2 + Min(clamped % 8, 2);
     return count >= 8 * sizeof(Bits) ? ~Bits{0} : (Bits{1} << count) - 1;
+  }
+
+  ATTND_DEVICE static Bits Within(Range columns, int origin) {
+    const int first = origin + LaneColumn();
+    return Before(columns.end - first) & ~Before(columns.begin - first);
   }
 
   // Returns one bit for each of 16 bytes, which is set if the byte is not 0.

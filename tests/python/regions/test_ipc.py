@@ -111,6 +111,18 @@ def test_fp8_and_latents_give_the_bits_of_the_wire(gpu, client, qkv):
     assert_same(*results)
 
 
+def test_sparse_patterns_are_read_and_checked_where_they_lie(gpu, client, qkv):
+    random = torch.Generator().manual_seed(0)
+    indices = torch.randint(-1, 200, (2, 150, 2, 40), generator=random, dtype=torch.int32)
+    patterns = dict(key_indices=indices, key_ranges=indices[:, :, 0, :2].sort().values)
+    patterns["block_mask"] = torch.tensor([[True, False], [True, True]])
+    options = {name: gpu.put(x) for name, x in patterns.items()}
+    assert_same(client.attention(*qkv, **options), by_wire(client, *qkv, **options))
+    options["key_indices"][1, 149, 1, 39] = 200
+    with fails(match="key_indices: got 200, expected a key's position, from 0 to 199"):
+        client.attention(*qkv, **options)
+
+
 def test_no_tensor_is_in_a_message_and_allocations_are_registered_once(api, gpu, address, qkv):
     mask = gpu.put(torch.arange(200) % 3 > 0)
     with CallProxy(address) as proxy, api.Client(proxy.address, cuda_ipc=True) as client:

@@ -125,8 +125,14 @@ void Rig::ComputeAll() {
 }
 
 std::vector<InputChunk> WholeInputs(const Case& c) {
-  return {WholeChunk(Role::kQ, c.q), WholeChunk(Role::kK, c.k), WholeChunk(Role::kV, c.v),
-          WholeChunk(Role::kBias, c.bias), WholeChunk(Role::kMask, c.mask)};
+  return {WholeChunk(Role::kQ, c.q),
+          WholeChunk(Role::kK, c.k),
+          WholeChunk(Role::kV, c.v),
+          WholeChunk(Role::kBias, c.bias),
+          WholeChunk(Role::kMask, c.mask),
+          WholeChunk(Role::kKeyRanges, c.key_ranges),
+          WholeChunk(Role::kBlockMask, c.block_mask),
+          WholeChunk(Role::kKeyIndices, c.key_indices)};
 }
 
 std::vector<InputChunk> WholeInputs(const BackwardCase& c) {
@@ -166,6 +172,9 @@ Result ComputeDirectly(const Case& c) {
   Buffers buffers = c.inputs();
   buffers.out = result.out.data();
   buffers.lse = result.lse.data();
+  std::vector<int32_t> refused(problem.bytes().refused_indices / sizeof(int32_t), kNoKey);
+  buffers.refused_indices = refused.data();
+  buffers.scales = problem.scales().data();
   EXPECT_TRUE(CpuAttention::Create({.threads = 1}).value()->Run(problem.Segments(buffers)).ok());
   return result;
 }

@@ -22,8 +22,8 @@ RowBytes BytesOfRows(const WireRequest& whole, int64_t rows);
 // `whole` must have its place.
 WireRequest CutRows(const WireRequest& whole, int64_t rows, int64_t begin, int64_t end);
 
-// Leaves the bias and the mask of one row with their last `keys` columns, as a single step on a
-// cache of that length needs them.
-absl::Status KeepLastColumns(WireRequest& row, int64_t keys);
+// Leaves the bias and the mask of one row with their last `keys` columns, and the block mask with
+// its first ones, as a single step on a cache of that length needs them.
+absl::Status KeepOwnColumns(WireRequest& row, int64_t keys);
 
 }  // namespace attnd::client

@@ -71,8 +71,18 @@ class BatchStep:
         if (positions := options.get("position")) is not None:
             each = _options.one_or_each("position", positions, len(caches), "caches")
             self._positions = [x if x is None else _options.bounded("position", x, 0) for x in each]
-        if shapes := self._request.score_shapes.values():
-            self._request.check_bias_and_mask(max(each[-1] if each else 1 for each in shapes))
+        if self._request.score_shapes:
+            self._request.check_bias_and_mask(self._width())
+
+    def _width(self) -> int:
+        """Returns how many keys the bias and the masks have room for, or 1 if they broadcast."""
+        request = self._request
+        widths = {name: (shape or (1,))[-1] for name, shape in request.score_shapes.items()}
+        columns, width = widths.pop("block_mask", 1), max(widths.values(), default=1)
+        if width != 1 or columns == 1:
+            return width
+        size = request.options.block_size or _options.BLOCK_SIZE
+        return max(0, columns * size - request.options.block_offset)
 
     async def run(self) -> BatchResult[Any]:
         result = await self._run()
@@ -196,9 +206,14 @@ class BatchStep:
                     options[name] = values[row : row + 1]
         past = self._positions[row]
         past = self._caches[row].tracker.lengths[self._layer] if past is None else past
-        for name in filter(self._request.score_shapes.__contains__, _roles.OF_SCORES):
-            width = (options[name].shape or (1,))[-1]
-            keys = slice(max(0, width - past - self._request.tokens), None)
+        length = past + self._request.tokens
+        for name in filter(self._request.specs.__contains__, _roles.OF_QUERIES):
+            options[name] = options[name][row : row + 1]
+        for name, shape in self._request.score_shapes.items():
+            if name == "block_mask":
+                keys = slice(_options.blocks(self._request.options, 0, length)[1])
+            else:
+                keys = slice(max(0, (shape or (1,))[-1] - length), None)
             every = slice(None)
             options[name] = _tensors.cut_scores(
                 options[name], slice(row, row + 1), every, every, keys

@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from attnd._errors import invalid
 from attnd.cache._spec import shape_of
 from attnd.v1.cache_pb2 import CreateCacheRequest, LayerSpec
@@ -34,6 +37,50 @@ class Part(NamedTuple):
     k: Array | None
     v: Array | None
     options: dict[str, Any]
+
+
+class _Patterns:
+    """Cuts a step's block mask and key indices along the keys. Key ranges need no cut.
+
+    It checks them first, since no shard sees all keys.
+    """
+
+    def __init__(self, options: Mapping[str, Any], k_offset: int, scores: list[int]) -> None:
+        self._k_offset = k_offset
+        self._block_mask = options.get("block_mask")
+        self._indices: NDArray[np.int64] | None = None
+        if self._block_mask is not None:
+            own = {name: options.get(name) for name in ("block_mask", "block_size", "block_offset")}
+            self._sizes = _options.encode(own, 1, 1)
+            shape = _tensors.shape_of("block_mask", self._block_mask)
+            blocks = _options.blocks(self._sizes, *scores[2:])
+            _request.check_broadcast("block_mask", shape, [*scores[:2], *blocks])
+        if (indices := options.get("key_indices")) is not None:
+            dtype = _tensors.spec_of("key_indices", indices).dtype
+            self._indices = _tensors.from_caller(indices, dtype).bits.astype(np.int64)
+            bad = self._indices[(self._indices != -1) & ~self._within(0, scores[3])]
+            if bad.size:
+                last = k_offset + scores[3] - 1
+                expected = f"a key's position, from {k_offset} to {last}, or -1 for none"
+                raise invalid("key_indices", int(bad[0]), expected)
+
+    def of_keys(self, start: int, count: int) -> dict[str, Any]:
+        """Returns the options for the shard that holds `count` keys from `start` on."""
+        own: dict[str, Any] = {}
+        if self._block_mask is not None:
+            size = self._sizes.block_size or _options.BLOCK_SIZE
+            first, own["block_offset"] = divmod(start + self._sizes.block_offset, size)
+            columns = slice(first, -(-(start + self._sizes.block_offset + count) // size))
+            own["block_mask"] = _tensors.cut_scores(self._block_mask, *[slice(None)] * 3, columns)
+        if self._indices is not None:
+            kept = np.where(self._within(start, count), self._indices, -1)
+            own["key_indices"] = kept.astype(np.int32)
+        return own
+
+    def _within(self, start: int, count: int) -> NDArray[np.bool_]:
+        assert self._indices is not None
+        first = self._k_offset + start
+        return (first <= self._indices) & (self._indices < first + count)
 
 
 def ranges(shard_tokens: object, shards: int) -> list[Range]:
@@ -83,6 +130,7 @@ def parts(
     scores = {name: options[name] for name in _roles.OF_SCORES if options.get(name) is not None}
     for name, value in scores.items():
         _request.check_broadcast(name, _tensors.shape_of(name, value), [1, heads, q_len, total])
+    patterns = _Patterns(options, k_offset, [1, heads, q_len, total])
 
     needed = [
         shard
@@ -93,6 +141,7 @@ def parts(
         held = shards[shard]
         before, after = held.share(length), held.share(total)
         own = common | dict(k_offset=k_offset + held.start, position=before)
+        own |= patterns.of_keys(held.start, after)
         for name, value in scores.items():
             if value.shape[-1:] == (total,):
                 own[name] = value[..., held.start : held.start + after]

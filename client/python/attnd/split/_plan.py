@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd.wire._options import FIELDS
+from attnd.wire._options import FIELDS, blocks
 from attnd.wire._request import WireRequest
-from attnd.wire._roles import OF_SCORES, ROLES, Axes
+from attnd.wire._roles import BROADCAST, OF_QUERIES, ROLES, Axes
 from attnd.wire._tensors import HostTensor, cut_scores
 
 # This counts inputs and outputs together. A smaller part would not earn its thread and its call.
 _LEAST_PART_BYTES = 8 << 20
-# Each part is sent the bias or mask that the parts share, so a split can grow a request's bytes.
+# Each part is sent the bias, masks and patterns that the parts share, so a split adds bytes.
 _MOST_GROWTH = 1.5
 _MOST_SEQUENCES, _MOST_HEADS = 2**29, 2**16  # The limits of first_sequence and first_head.
 
@@ -41,9 +41,13 @@ class Part(NamedTuple):
         """Returns what it has of a tensor. With `flat`, the tokens of a batch become one axis."""
         axes, bits = ROLES[name].axes, tensor.bits
         side, heads = (1, self.kv_heads) if axes is Axes.KEYS else (0, self.heads)
+        if axes in (Axes.RANGES, Axes.LISTS):
+            heads = self.kv_heads if axes is Axes.LISTS and bits.shape[-2] > 1 else slice(None)
         tokens = slice(*self.ends[side, [0, -1]])
-        if axes is Axes.SCORES:
-            bits = cut_scores(bits, self.sequences, heads, *map(slice, np.diff(self.ends).max(1)))
+        if axes in (Axes.SCORES, Axes.BLOCKS):
+            longest = np.diff(self.ends).max(1).tolist()
+            corner = blocks(self.whole.options, *longest) if axes is Axes.BLOCKS else longest
+            bits = cut_scores(bits, self.sequences, heads, *map(slice, corner))
         elif axes is Axes.HEADS:
             bits = bits[self.sequences, heads]
         elif self.whole.options.cu_seqlens_q:
@@ -83,7 +87,7 @@ def plan_parts(request: WireRequest, most: int) -> list[Part]:
     most = min(most, request.tensor_bytes // _LEAST_PART_BYTES)
     if most < 2 or (ends := _sequence_ends(request)) is None:
         return []
-    scores = [(name, x) for name, x in request.inputs.items() if name in OF_SCORES]
+    scores = [(name, x) for name, x in request.inputs.items() if name in BROADCAST + OF_QUERIES]
     other_bytes = request.tensor_bytes - sum(x.bits.nbytes for _, x in scores)
     for *_, sequences, groups in sorted(_grids(ends.sum(0), request.specs["k"].shape[-2], most)):
         if not _keeps_sums_whole(request, len(sequences) - 1, len(groups) - 1):
@@ -119,6 +123,8 @@ def _sequence_ends(request: WireRequest) -> NDArray[np.int64] | None:
     q, k, v = (request.specs.get(name, request.specs["k"]).shape for name in "qkv")
     options, heads = request.options, q[-2]
     if k[:-1] != v[:-1] or q[:-3] != k[:-3] or 0 in q + k + v or heads % k[-2]:
+        return None
+    if "key_indices" in request.specs and request.specs["key_indices"].shape[-2] not in (1, k[-2]):
         return None
     if len(q) == 4:
         ends = np.outer([q[1], k[1]], np.arange(q[0] + 1))

@@ -11,6 +11,7 @@ from attnd.transformers import _operator, _packing, _scoring
 from attnd.transformers._layer import NO_GRADIENTS
 from attnd.transformers._mask import TracedMask
 from attnd.transformers._resident import Resident
+from attnd.transformers._top_keys import BUILDER, TopKeys
 
 # Models hand down whatever forward() was given. These don't bear on attention, or are already in
 # the mask.
@@ -83,7 +84,13 @@ def _attend(
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         scoring = _scoring.without_mask(bool(causal), sliding_window, q_len, kv_len)
     else:
-        scoring = _scoring.from_mask(attention_mask, scores)
+        learned = (query, key, value, s_aux, sinks, position_bias)
+        trains = isinstance(attention_mask, TopKeys) and (
+            dropout != 0 or any(x is not None and _calls.needs_gradient(x) for x in learned)
+        )
+        scoring = _scoring.from_mask(
+            attention_mask, scores, takes_patterns=_operator.takes_patterns, trains=trains
+        )
     positions = _packing.restarting(position_ids, attention_mask, batch, q_len)
     packing = _packing.Packing(positions, cu_seq_lens_q, cu_seq_lens_k)
     bias = position_bias
@@ -131,7 +138,7 @@ def _masks_its_indices(module: object) -> bool:
 
     The models that build their mask with this function do so for all but FlashAttention.
     """
-    return hasattr(sys.modules[type(module).__module__], "build_attention_mask_from_topk")
+    return hasattr(sys.modules[type(module).__module__], BUILDER)
 
 
 def _refuse_unknown(module: object, keywords: dict[str, Any], ignored: frozenset[str]) -> None:

@@ -32,19 +32,19 @@ def find_band(function: Any) -> Band | None:
             band.causal = True
         elif function is masking_utils.bidirectional_mask_function:
             pass
-        elif cells := _made_by("and_masks", function):
+        elif cells := made_by("and_masks", function):
             pending += cells["mask_functions"]
-        elif band.left is None and (cells := _made_by("sliding_window_overlay", function)):
+        elif band.left is None and (cells := made_by("sliding_window_overlay", function)):
             band.left = cells["sliding_window"] - 1
         elif band.left is None and (
-            cells := _made_by("sliding_window_bidirectional_overlay", function)
+            cells := made_by("sliding_window_bidirectional_overlay", function)
         ):
             band.left = band.right = cells["sliding_window"]
         elif band.sequence_ids is None and (
-            cells := _made_by("packed_sequence_mask_function", function)
+            cells := made_by("packed_sequence_mask_function", function)
         ):
             band.sequence_ids = cells["packed_sequence_mask"]
-        elif cells := _made_by("remap_positions_for_packed_sequence", function):
+        elif cells := made_by("remap_positions_for_packed_sequence", function):
             pending.append(cells["mask_function"])
             remapped = True  # A shift of each packed sequence, which a band doesn't notice.
         else:
@@ -54,7 +54,7 @@ def find_band(function: Any) -> Band | None:
     return band
 
 
-def _made_by(factory: str, function: Any) -> dict[str, Any] | None:
+def made_by(factory: str, function: Any) -> dict[str, Any] | None:
     """Returns the variables that `function` closes over, if masking_utils' `factory` made it."""
     made_here = getattr(function, "__module__", None) == masking_utils.__name__
     if made_here and function.__qualname__.startswith(f"{factory}.<locals>."):

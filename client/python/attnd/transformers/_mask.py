@@ -11,6 +11,7 @@ from transformers import masking_utils
 from attnd.torch._calls import unsupported
 from attnd.torch._library import is_traced
 from attnd.transformers._band import Band, find_band
+from attnd.transformers._ranges import find_ranges
 from attnd.transformers._stand_in import StandIn
 
 
@@ -33,6 +34,18 @@ class Mask:
     additive: torch.Tensor | None
     _arguments: dict[str, Any]
     _visible: torch.Tensor | None
+    _ranges: list[torch.Tensor | None]  # Empty until ranges() has looked.
+
+    def ranges(self) -> torch.Tensor | None:
+        """Returns the key_ranges that the rule comes to, if it does. The layers share them."""
+        if not self._ranges:
+            first_key = self._arguments["kv_offset"]
+            queries = torch.arange(self.sizes[2]) + int(self.q_offset) + first_key
+            found = find_ranges(self._arguments["mask_function"], self.sizes[0], queries)
+            if found is not None:
+                found = (found - first_key).clamp(0, self.sizes[3]).to(torch.int32)
+            self._ranges = [found]
+        return self._ranges[0]
 
     def visible(self) -> torch.Tensor:
         """Returns the dense boolean mask, which the layers share."""
@@ -149,6 +162,7 @@ def make_mask(
     mask.q_offset = q_offset - kv_offset
     mask.keys = keys
     mask.additive = mask._visible = None
+    mask._ranges = []
     mask._arguments = arguments | dict(
         batch_size=batch_size,
         q_length=q_length,

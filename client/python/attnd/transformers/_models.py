@@ -14,6 +14,7 @@ import transformers
 
 from attnd.torch._calls import unsupported
 from attnd.transformers._latent import expand_only_new_tokens
+from attnd.transformers._top_keys import BUILDER, deferring
 
 # Only the models of transformers and of the Hub are checked. Other code may reach the interface in
 # ways that can't be seen.
@@ -44,7 +45,9 @@ def _prepare(model: type) -> None:
         isinstance(x, transformers.AttentionInterface) for x in reachable.values()
     ):
         _refuse(model)
-    for (_, name), value in reachable.items():
+    for (home, name), value in reachable.items():
+        if name == BUILDER and callable(value) and not hasattr(value, "__wrapped__"):
+            setattr(sys.modules[home], name, deferring(value))
         # A part that looks its attention up in such a table has its own, even if others don't.
         if name.endswith("_ATTENTION_CLASSES") and isinstance(value, dict):
             value.setdefault("attnd", functools.partial(_refuse, model))

@@ -1,10 +1,12 @@
 """The operator that attends for a model whose K and V are in this process."""
 
+import weakref
 from typing import Any
 
+import grpc
 import torch
 
-from attnd import Client
+from attnd import Client, Error
 from attnd.torch import _calls, _operator, get_client
 from attnd.torch._dropout import Dropout
 from attnd.torch._masks import mask_options
@@ -12,8 +14,23 @@ from attnd.torch._request import Request, Rows
 from attnd.transformers import _packing
 from attnd.transformers._band import Band
 from attnd.transformers._scoring import Scoring
+from attnd.v1.attention_pb2 import FEATURE_SPARSE_PATTERNS
 
 registered_client: Client | None = None  # From register(). A graph can't hold a client.
+_has_patterns = weakref.WeakKeyDictionary[Client, bool]()
+
+
+def takes_patterns() -> bool:
+    """Whether the server has sparse patterns. Each client asks once."""
+    client = registered_client or get_client()
+    if client not in _has_patterns:
+        try:
+            _has_patterns[client] = FEATURE_SPARSE_PATTERNS in client.info().features
+        except Error as error:
+            if error.code != grpc.StatusCode.UNIMPLEMENTED:  # A proxy may pass only some calls.
+                raise
+            _has_patterns[client] = False
+    return _has_patterns[client]
 
 
 def attend(
@@ -38,7 +55,7 @@ def attend(
         k,
         v,
         _calls.as_tensor("s_aux", sinks),
-        scoring.dense,
+        scoring.dense if scoring.pattern is None else scoring.pattern,
         scoring.keys,
         bias,
         band.sequence_ids,
@@ -78,6 +95,8 @@ def _plan(
 ) -> Request:
     band = Band(causal, left, right, sequence_ids)
     scoring = Scoring(q_offset if counter is None else int(counter), band, keys, dense)
+    if dense is not None and dense.dtype == torch.int32:  # No mask has that dtype.
+        scoring.pattern, scoring.dense = dense, None
     scoring.simplify()
     options["sinks"] = sinks
     if ragged := _packing.complete(scoring, bias, _packing.Packing(*packing), k.shape[1]):
@@ -90,7 +109,7 @@ def _plan(
     if scoring.dense is not None:
         options |= mask_options(scoring.dense)
     else:
-        options |= band.options() | dict(q_offset=scoring.q_offset)
+        options |= band.options() | dict(q_offset=scoring.q_offset) | scoring.pattern_options()
         end = None
         if causal and scoring.bias is None:
             # A static cache returns all its slots. Those past the last query need not travel.

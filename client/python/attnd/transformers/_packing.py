@@ -7,6 +7,7 @@ import torch
 
 from attnd.torch._calls import unsupported
 from attnd.transformers._mask import Mask
+from attnd.transformers._ranges import runs_of
 from attnd.transformers._scoring import Scoring
 
 
@@ -59,9 +60,17 @@ def _pack_at_restarts(scoring: Scoring, position_ids: torch.Tensor, kv_len: int)
     # A static cache returns all its slots, but a causal first pass sees only its own keys.
     sees_other_keys = kv_len != q_len and not (scoring.band.causal and scoring.q_offset == 0)
     if sees_other_keys:
-        if scoring.band.causal or scoring.dense is not None:  # Otherwise it is cross-attention.
+        # Without any of these it is cross-attention.
+        if scoring.band.causal or scoring.dense is not None or scoring.pattern is not None:
             got = "a restart, in a pass that also attends to a cache"
             raise unsupported("position_ids", got, "packed sequences only in the first pass")
+    elif (pattern := scoring.pattern) is not None:
+        first, end = (x[..., None].to(pattern) for x in runs_of(ids))
+        if pattern.ndim == 4:
+            is_own = (first[..., None] <= pattern) & (pattern < end[..., None])
+            scoring.pattern = torch.where(is_own, pattern, -1)
+        else:
+            scoring.pattern = pattern.clamp(first, end)
     elif scoring.dense is None:
         scoring.band = dataclasses.replace(scoring.band, sequence_ids=ids)
     else:
@@ -79,7 +88,7 @@ def _ragged_options(
             return {}
         starts = torch.diff(ids, prepend=ids[:, :1] - 1).flatten().nonzero()[:, 0]
         q_ends = k_ends = torch.cat([starts, starts.new_tensor([ids.numel()])])
-    if any(x is not None for x in (scoring.keys, scoring.dense, scoring.bias)):
-        got = "padding, a dense mask or a position bias"
+    if any(x is not None for x in (scoring.keys, scoring.dense, scoring.pattern, scoring.bias)):
+        got = "padding, a dense mask, a sparse pattern or a position bias"
         raise unsupported("packed sequences", got, "only a causal mask or a window")
     return dict(cu_seqlens_q=q_ends, cu_seqlens_k=k_ends)

@@ -1,5 +1,6 @@
 """What a layer asks for besides q, k and v, in one form whichever way the model said it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,15 +9,17 @@ import torch
 
 from attnd._errors import invalid
 from attnd.torch._calls import compact, unsupported
+from attnd.torch._library import is_traced
 from attnd.transformers._band import Band
 from attnd.transformers._mask import Mask
+from attnd.transformers._top_keys import TopKeys
 from attnd.wire._request import check_broadcast
 from attnd.wire._tensors import cut_scores, unbroadcast
 
 
 @dataclass
 class Scoring:
-    """How a layer scores its keys. A key is visible where band, keys and dense all allow it."""
+    """How a layer scores its keys. A key is visible where band, keys and the rest allow it."""
 
     q_offset: int
     band: Band
@@ -24,6 +27,14 @@ class Scoring:
     dense: torch.Tensor | None = None  # Boolean or additive. It includes the padding.
     bias: torch.Tensor | None = None
     options: dict[str, Any] = field(default_factory=dict)  # The same for every row.
+    # key_ranges or key_indices, which has four axes. A scoring has at most one of this and `dense`.
+    pattern: torch.Tensor | None = None
+
+    def pattern_options(self, part: tuple[slice, ...] = ()) -> dict[str, Any]:
+        """Returns the option for `pattern`, or for a part of its batch and queries."""
+        if self.pattern is None:
+            return {}
+        return {"key_indices" if self.pattern.ndim == 4 else "key_ranges": self.pattern[part]}
 
     def simplify(self) -> None:
         """Drops padding and packing that hide nothing. A traced pass can't know that they don't."""
@@ -43,6 +54,8 @@ class Scoring:
         """Returns how many of the row's first keys no query sees."""
         if self.keys is not None:
             seen = self.keys[row]
+        elif self.pattern is not None and self.pattern.ndim == 4:
+            return int(torch.where(self.pattern[row] < 0, kv_len, self.pattern[row]).min())
         elif self.dense is not None:
             dense = _row(self.dense, row, 0, 0)
             if dense.dtype != torch.bool:
@@ -56,6 +69,9 @@ class Scoring:
         """Returns the options of a request for one row, from the given query and key on."""
         options = self.options | self.band.options()
         options["q_offset"] = self.q_offset + first_query - first_key
+        if self.pattern is not None:  # Its positions count the padding that the cache lacks.
+            options |= self.pattern_options((slice(row, row + 1), slice(first_query, None)))
+            options |= dict(k_offset=first_key, q_offset=self.q_offset + first_query)
         if self.bias is not None:
             options["bias"] = _row(self.bias, row, first_query, first_key)
         if self.dense is not None:
@@ -70,7 +86,9 @@ class Scoring:
     def for_batch(self, first_keys: list[int], q_len: int, kv_len: int) -> dict[str, Any]:
         """Returns the options of one request for all rows, each from its own first key on."""
         options = self.options | self.band.options()
-        if self.q_offset != kv_len - q_len:  # Otherwise the options are the same at each token.
+        if self.pattern is not None:
+            options |= self.pattern_options() | dict(k_offset=first_keys, q_offset=self.q_offset)
+        elif self.q_offset != kv_len - q_len:  # Otherwise the options are the same at each token.
             options["q_offset"] = [self.q_offset - first for first in first_keys]
         if self.bias is not None:
             options["bias"] = self.bias
@@ -91,16 +109,47 @@ def _row(scores: torch.Tensor, row: int, first_query: int, first_key: int) -> to
     return part
 
 
-def from_mask(mask: object, scores: tuple[int, int, int, int]) -> Scoring:
-    """Reads a model's mask. `scores` is [batch, heads, q_len, kv_len]."""
+def from_mask(
+    mask: object,
+    scores: tuple[int, int, int, int],
+    *,
+    takes_patterns: Callable[[], bool],
+    trains: bool,
+) -> Scoring:
+    """Reads a model's mask.
+
+    Args:
+        mask: What the model passed.
+        scores: [batch, heads, q_len, kv_len]
+        takes_patterns: Says whether a sparse pattern may be sent. It is asked only if one could be.
+        trains: Whether there is dropout or a backward pass, which rule out key indices.
+    """
     batch, _, q_len, kv_len = scores
     scoring = Scoring(kv_len - q_len, Band())
+    if isinstance(mask, TopKeys):
+        is_intact = mask.additive is None and mask.shape == (batch, 1, q_len, kv_len)
+        if is_intact and not trains and takes_patterns():
+            scoring.pattern = mask.key_indices()
+            return scoring
+        mask = mask.materialize()
     if isinstance(mask, Mask):
         if mask.additive is None and mask.sizes == (batch, 1, q_len, kv_len):
             scoring.keys = mask.keys
             band = mask.band
             if band is not None and (band.sequence_ids is None or mask.keys is None):
                 scoring.band, scoring.q_offset = band, mask.q_offset
+                return scoring
+            # Finding ranges reads values, which a traced pass can't.
+            if (
+                not is_traced()
+                and q_len > 0
+                and (ranges := mask.ranges()) is not None
+                and takes_patterns()
+            ):
+                scoring.pattern, scoring.q_offset = ranges, int(mask.q_offset)
+                # The flag hides nothing more, but lets a stream's first rows start early.
+                ends = torch.arange(q_len) + scoring.q_offset + 1
+                scoring.band = Band(causal=bool((ranges[..., 1] <= ends).all()))
                 return scoring
         mask = mask.visible() if mask.additive is None else mask.additive
     if not isinstance(mask, torch.Tensor):

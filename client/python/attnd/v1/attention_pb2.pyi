@@ -27,6 +27,7 @@ FEATURE_FP8_REQUESTS: Feature
 FEATURE_LAYERS_DIFFER: Feature
 FEATURE_SAVED_CONTEXTS: Feature
 FEATURE_SHARED_REGIONS: Feature
+FEATURE_SPARSE_PATTERNS: Feature
 FEATURE_STORE: Feature
 FEATURE_STREAM_LANES: Feature
 FEATURE_UNSPECIFIED: Feature
@@ -37,11 +38,14 @@ PRIORITY_NORMAL: Priority
 PRIORITY_UNSPECIFIED: Priority
 
 class AttendRequest(_message.Message):
-    __slots__ = ["backward", "bias", "cache", "caches", "k", "lse_region", "mask", "options", "out_region", "priority", "q", "v"]
+    __slots__ = ["backward", "bias", "block_mask", "cache", "caches", "k", "key_indices", "key_ranges", "lse_region", "mask", "options", "out_region", "priority", "q", "v"]
     BACKWARD_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_MASK_FIELD_NUMBER: _ClassVar[int]
     CACHES_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    KEY_INDICES_FIELD_NUMBER: _ClassVar[int]
+    KEY_RANGES_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
     LSE_REGION_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
@@ -52,9 +56,12 @@ class AttendRequest(_message.Message):
     V_FIELD_NUMBER: _ClassVar[int]
     backward: _backward_pb2.Backward
     bias: _tensor_pb2.Tensor
+    block_mask: _tensor_pb2.Tensor
     cache: _cache_pb2.CacheAccess
     caches: _cache_pb2.CacheBatch
     k: _tensor_pb2.Tensor
+    key_indices: _tensor_pb2.Tensor
+    key_ranges: _tensor_pb2.Tensor
     lse_region: _tensor_pb2.RegionSlice
     mask: _tensor_pb2.Tensor
     options: _options_pb2.AttentionOptions
@@ -62,7 +69,7 @@ class AttendRequest(_message.Message):
     priority: Priority
     q: _tensor_pb2.Tensor
     v: _tensor_pb2.Tensor
-    def __init__(self, q: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., k: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., v: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., options: _Optional[_Union[_options_pb2.AttentionOptions, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., lse_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache: _Optional[_Union[_cache_pb2.CacheAccess, _Mapping]] = ..., backward: _Optional[_Union[_backward_pb2.Backward, _Mapping]] = ..., caches: _Optional[_Union[_cache_pb2.CacheBatch, _Mapping]] = ...) -> None: ...
+    def __init__(self, q: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., k: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., v: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., options: _Optional[_Union[_options_pb2.AttentionOptions, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., lse_region: _Optional[_Union[_tensor_pb2.RegionSlice, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache: _Optional[_Union[_cache_pb2.CacheAccess, _Mapping]] = ..., backward: _Optional[_Union[_backward_pb2.Backward, _Mapping]] = ..., caches: _Optional[_Union[_cache_pb2.CacheBatch, _Mapping]] = ..., key_ranges: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., block_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., key_indices: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class AttendResponse(_message.Message):
     __slots__ = ["cache", "caches", "gradients", "lse", "out", "stats"]

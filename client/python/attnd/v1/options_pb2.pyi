@@ -6,8 +6,10 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AttentionOptions(_message.Message):
-    __slots__ = ["alibi_slopes", "causal", "cu_seqlens_k", "cu_seqlens_q", "dropout", "first_head", "first_sequence", "k_offset", "k_scale", "q_offset", "q_scale", "scale", "seed", "sink_tokens", "sinks", "softcap", "v_scale", "value_dim", "window"]
+    __slots__ = ["alibi_slopes", "block_offset", "block_size", "causal", "cu_seqlens_k", "cu_seqlens_q", "dropout", "first_head", "first_sequence", "k_offset", "k_scale", "q_offset", "q_scale", "scale", "seed", "sink_tokens", "sinks", "softcap", "v_scale", "value_dim", "window"]
     ALIBI_SLOPES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     CAUSAL_FIELD_NUMBER: _ClassVar[int]
     CU_SEQLENS_K_FIELD_NUMBER: _ClassVar[int]
     CU_SEQLENS_Q_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +29,8 @@ class AttentionOptions(_message.Message):
     V_SCALE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     alibi_slopes: _containers.RepeatedScalarFieldContainer[float]
+    block_offset: int
+    block_size: int
     causal: bool
     cu_seqlens_k: _containers.RepeatedScalarFieldContainer[int]
     cu_seqlens_q: _containers.RepeatedScalarFieldContainer[int]
@@ -45,7 +49,7 @@ class AttentionOptions(_message.Message):
     v_scale: _containers.RepeatedScalarFieldContainer[float]
     value_dim: int
     window: Window
-    def __init__(self, scale: _Optional[float] = ..., causal: bool = ..., q_offset: _Optional[_Iterable[int]] = ..., k_offset: _Optional[_Iterable[int]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., sink_tokens: _Optional[int] = ..., softcap: _Optional[float] = ..., alibi_slopes: _Optional[_Iterable[float]] = ..., sinks: _Optional[_Iterable[float]] = ..., cu_seqlens_q: _Optional[_Iterable[int]] = ..., cu_seqlens_k: _Optional[_Iterable[int]] = ..., dropout: _Optional[float] = ..., seed: _Optional[int] = ..., first_sequence: _Optional[int] = ..., first_head: _Optional[int] = ..., value_dim: _Optional[int] = ..., q_scale: _Optional[_Iterable[float]] = ..., k_scale: _Optional[_Iterable[float]] = ..., v_scale: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, scale: _Optional[float] = ..., causal: bool = ..., q_offset: _Optional[_Iterable[int]] = ..., k_offset: _Optional[_Iterable[int]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., sink_tokens: _Optional[int] = ..., softcap: _Optional[float] = ..., alibi_slopes: _Optional[_Iterable[float]] = ..., sinks: _Optional[_Iterable[float]] = ..., cu_seqlens_q: _Optional[_Iterable[int]] = ..., cu_seqlens_k: _Optional[_Iterable[int]] = ..., dropout: _Optional[float] = ..., seed: _Optional[int] = ..., first_sequence: _Optional[int] = ..., first_head: _Optional[int] = ..., value_dim: _Optional[int] = ..., q_scale: _Optional[_Iterable[float]] = ..., k_scale: _Optional[_Iterable[float]] = ..., v_scale: _Optional[_Iterable[float]] = ..., block_size: _Optional[int] = ..., block_offset: _Optional[int] = ...) -> None: ...
 
 class Window(_message.Message):
     __slots__ = ["left", "right"]

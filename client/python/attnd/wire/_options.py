@@ -18,6 +18,7 @@ from attnd.wire._tensors import Array
 Integers: TypeAlias = "Sequence[int] | Array"
 Floats: TypeAlias = "Sequence[float] | Sequence[Sequence[float]] | Array"
 Window: TypeAlias = tuple[int | None, int | None]
+BLOCK_SIZE = 128  # The default of block_size.
 
 
 def check_names(options: Mapping[str, object], kind: type) -> None:
@@ -84,6 +85,10 @@ def _seed(name: str, value: object) -> int | None:
     return int(number)
 
 
+def _block_size(name: str, value: object) -> int | None:
+    return None if value is None else bounded(name, value, 1, 2**29)
+
+
 def _array(name: str, value: object, kinds: str, expected: str) -> NDArray[Any]:
     """Returns `value` as an array, whose dtype must be of one of NumPy's `kinds`."""
     try:
@@ -141,6 +146,11 @@ class _CommonOptions(TypedDict, total=False):
     alibi_slopes: Annotated["Floats | None", Field(_floats, "head")]
     bias: "Array | None"
     mask: "Array | None"
+    key_ranges: "Array | None"
+    block_mask: "Array | None"
+    block_size: Annotated[int | None, Field(_block_size)]
+    block_offset: Annotated[int, Field(integer)]
+    key_indices: "Array | None"
     sinks: Annotated["Floats | None", Field(_floats, "head")]
     transport: Literal["auto", "unary", "stream"]
     priority: Literal["low", "normal", "high"]
@@ -166,9 +176,19 @@ class Options(_CommonOptions, total=False):
         alibi_slopes: [heads] or [batch, heads]. Adds -slope * abs(p - j).
         bias: Added to the scores. Broadcasts to [batch, heads, q_len, kv_len].
         mask: Boolean, true where the key is visible. Broadcasts like bias.
+        key_ranges: int32 [batch, q_len, 2]. A query with the pair (first, end) sees only the keys
+            with first <= j < end.
+        block_mask: Boolean, true where a block of queries may see a block of keys. Broadcasts to
+            [batch, heads, ceil(q_len / block_size), ceil(kv_len / block_size)].
+        block_size: Defaults to 128.
+        block_offset: For a shard of the keys that starts inside a block: how many keys of that
+            block come before the shard.
+        key_indices: int32 [batch, q_len, kv_heads or 1, n]. A query sees only the keys whose
+            positions j it lists, and -1 names none. A key that is listed twice counts twice. An
+            index that is no key's position is refused. It has no backward pass.
         sinks: [heads]. A logit that joins the softmax's denominator and has no value.
-        cu_seqlens_q: Makes the request ragged: q, k, v and the results drop their batch axis,
-            and sequence b owns q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]].
+        cu_seqlens_q: Makes the request ragged: q, k, v, key_ranges, key_indices and the results
+            drop their batch axis, and sequence b owns q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]].
         cu_seqlens_k: The same for k and v.
         dropout: From 0 to 1: the probability that a weight becomes 0 after the softmax. The other
             weights are divided by 1 - dropout. lse doesn't change.
@@ -257,4 +277,20 @@ def encode(
     if not values.get("dropout"):  # An older server refuses these, though they change nothing.
         for name in "dropout", "seed", "first_sequence", "first_head":
             values.pop(name, None)
+    if options.get("block_mask") is None:
+        values.pop("block_size", None)
+        values.pop("block_offset", None)
+    elif "block_offset" in values:
+        bounded(
+            "block_offset",
+            values["block_offset"] or 0,
+            0,
+            (values.get("block_size") or BLOCK_SIZE) - 1,
+        )
     return options_pb2.AttentionOptions(**values)
+
+
+def blocks(options: options_pb2.AttentionOptions, q_len: int, kv_len: int) -> tuple[int, int]:
+    """Returns the rows and the columns that a block mask has for these lengths."""
+    size = options.block_size or BLOCK_SIZE
+    return -(-q_len // size), -(-(kv_len + options.block_offset) // size)

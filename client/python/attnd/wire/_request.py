@@ -35,7 +35,7 @@ _PRIORITIES = {
 
 
 class _Piece(NamedTuple):
-    progress: float  # The fraction of its tensor that comes before it. Bias and mask have -1.
+    progress: float  # The fraction of its tensor that comes before it. Bias and masks have -1.
     role: int
     offset: int
     bits: NDArray[Any]
@@ -54,10 +54,20 @@ def check_rank(name: str, value: Array, *, ragged: bool = False) -> tuple[int, .
 
 
 def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> None:
+    last = "blocks of queries, blocks of keys" if name == "block_mask" else "q_len, kv_len"
     axes = zip(reversed(shape), reversed(scores), strict=False)
     if len(shape) > len(scores) or any(axis not in (1, whole) for axis, whole in axes):
-        expected = f"a shape that broadcasts to [batch, heads, q_len, kv_len] = {list(scores)}"
+        expected = f"a shape that broadcasts to [batch, heads, {last}] = {list(scores)}"
         raise invalid(f"{name}.shape", list(shape), expected)
+
+
+def check_row_for_each_query(name: str, value: Array, queries: Sequence[int]) -> None:
+    """Checks key_ranges or key_indices. `queries` holds the axes of q before its heads."""
+    shape, is_ranges = _tensors.shape_of(name, value), name == "key_ranges"
+    row = shape[len(queries) :]
+    if shape[: len(queries)] != tuple(queries) or not (row == (2,) if is_ranges else len(row) == 2):
+        axes = ", ".join([*map(str, queries), "2" if is_ranges else "kv_heads or 1, n"])
+        raise invalid(f"{name}.shape", list(shape), f"[{axes}], with a row for each query")
 
 
 def stateless(
@@ -132,11 +142,15 @@ class WireRequest:
         values = dict(tensors)
         self._out_shape = out_shape
         self.score_shapes = {}
-        for name in _roles.OF_SCORES:
+        for name in _roles.BROADCAST:
             if (value := options.get(name)) is not None:
                 self.score_shapes[name] = _tensors.shape_of(name, value)
                 keeps_shape = name == "bias" and self._bias_gradient  # Each element gets its own.
                 values[name] = value if keeps_shape else _tensors.unbroadcast(value)
+        for name in _roles.OF_QUERIES:
+            if (value := options.get(name)) is not None:
+                check_row_for_each_query(name, value, out_shape[:-2])
+                values[name] = value
         self.specs = {name: _tensors.spec_of(name, value) for name, value in values.items()}
         self._measure()
         if self.transport == "unary" and self.request_bytes >= 2**31:
@@ -218,6 +232,9 @@ class WireRequest:
         has_more = attention_pb2.FEATURE_BIAS_AND_LSE_GRADIENTS in info.features
         if (self._bias_gradient or "dlse" in self.specs) and not has_more:
             return no_feature("gradient of a bias or through lse", "FEATURE_BIAS_AND_LSE_GRADIENTS")
+        is_sparse = not self.specs.keys().isdisjoint(_roles.PATTERNS)
+        if is_sparse and attention_pb2.FEATURE_SPARSE_PATTERNS not in info.features:
+            return no_feature("sparse patterns", "FEATURE_SPARSE_PATTERNS")
         return None
 
     def with_inputs(
@@ -234,7 +251,10 @@ class WireRequest:
     def check_bias_and_mask(self, kv_len: int) -> None:
         """Checks their shapes here, since the server sees only one slice of a broadcast axis."""
         for name, shape in self.score_shapes.items():
-            check_broadcast(name, shape, self._scores_shape(kv_len))
+            whole = self._scores_shape(kv_len)
+            if name == "block_mask":
+                whole[2:] = _options.blocks(self.options, *whole[2:])
+            check_broadcast(name, shape, whole)
 
     def is_streamed(self, message_bytes: int) -> bool:
         if self.transport == "auto":
@@ -255,7 +275,7 @@ class WireRequest:
     def stream_messages(
         self, message_bytes: int, access: cache_pb2.CacheAccess | None = None
     ) -> Iterator[bytes]:
-        """Yields the header, the bias and the mask, and then chunks of the other inputs in turn.
+        """Yields the header, the bias and the masks, and then chunks of the other inputs in turn.
 
         The inputs move through the tokens together, so that the server can start on the first rows.
         Each chunk is made when it is asked for, so no copy of a whole tensor ever exists.
@@ -349,7 +369,7 @@ class WireRequest:
     def _pieces(self, name: str, chunk_bytes: int) -> Iterator[_Piece]:
         bits, offset = self._arriving_inputs()[name].bits, 0
         for piece in _tensors.pieces(bits, chunk_bytes):
-            progress = -1 if name in _roles.OF_SCORES else offset / bits.nbytes
+            progress = -1 if name in _roles.BROADCAST else offset / bits.nbytes
             yield _Piece(progress, _roles.ROLES[name].number, offset, piece)
             offset += piece.nbytes
 

@@ -17,6 +17,9 @@ class Axes(enum.Enum):
     KEYS = "[batch, kv_len, kv_heads, ...], or [tokens, kv_heads, ...] in a ragged request"
     SCORES = "broadcasts to [batch, heads, q_len, kv_len]"
     HEADS = "[batch, heads]"
+    BLOCKS = "broadcasts to [batch, heads, blocks of queries, blocks of keys]"
+    RANGES = "[batch, q_len, ...], or [tokens, ...] in a ragged request"
+    LISTS = "[batch, q_len, kv_heads or 1, ...], or the same without batch in a ragged request"
 
 
 class Role(NamedTuple):
@@ -24,13 +27,16 @@ class Role(NamedTuple):
     axes: Axes
     input_of: _Pass = None  # The backward pass also takes the inputs of the forward pass.
     output_of: _Pass = None
-    is_boolean: bool = False
+    dtype: str | None = None  # None stands for any floating-point dtype.
 
 
 # Each name is also that of the tensor's field in the messages. A stream sends inputs in this order.
 ROLES = {
     "bias": Role(pb.TENSOR_ROLE_BIAS, Axes.SCORES, input_of="forward"),
-    "mask": Role(pb.TENSOR_ROLE_MASK, Axes.SCORES, input_of="forward", is_boolean=True),
+    "mask": Role(pb.TENSOR_ROLE_MASK, Axes.SCORES, input_of="forward", dtype="bool"),
+    "block_mask": Role(pb.TENSOR_ROLE_BLOCK_MASK, Axes.BLOCKS, input_of="forward", dtype="bool"),
+    "key_ranges": Role(pb.TENSOR_ROLE_KEY_RANGES, Axes.RANGES, input_of="forward", dtype="int32"),
+    "key_indices": Role(pb.TENSOR_ROLE_KEY_INDICES, Axes.LISTS, input_of="forward", dtype="int32"),
     "k": Role(pb.TENSOR_ROLE_K, Axes.KEYS, input_of="forward"),
     "v": Role(pb.TENSOR_ROLE_V, Axes.KEYS, input_of="forward"),
     "q": Role(pb.TENSOR_ROLE_Q, Axes.QUERIES, input_of="forward"),
@@ -46,6 +52,9 @@ ROLES = {
 }
 BACKWARD_INPUTS = [name for name, role in ROLES.items() if role.input_of == "backward"]
 OF_SCORES = [name for name, role in ROLES.items() if role.axes is Axes.SCORES and role.input_of]
+BROADCAST = [*OF_SCORES, "block_mask"]
+OF_QUERIES = ["key_ranges", "key_indices"]  # These options have a row for each query.
+PATTERNS = ["block_mask", *OF_QUERIES]
 
 
 def input_of(request: AttendRequest, name: str) -> pb.Tensor:

@@ -28,12 +28,13 @@ NUMPY_DTYPES: dict[pb.DataType, np.dtype[Any]] = {
     pb.DATA_TYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
     pb.DATA_TYPE_BOOL: np.dtype(np.bool_),
     pb.DATA_TYPE_FLOAT8_E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
+    pb.DATA_TYPE_INT32: np.dtype(np.int32),
 }
 BITS = {dtype: np.dtype(f"<i{each.itemsize}") for dtype, each in NUMPY_DTYPES.items()}
 NAMES = {dtype: numpy_dtype.name for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 ANY = {name: dtype for dtype, name in NAMES.items()}
 FP8 = NAMES[pb.DATA_TYPE_FLOAT8_E4M3FN]
-FLOATS = {name: dtype for name, dtype in ANY.items() if name not in ("bool", FP8)}
+FLOATS = {name: dtype for name, dtype in ANY.items() if name not in ("bool", "int32", FP8)}
 
 
 class Spec(NamedTuple):
@@ -77,13 +78,16 @@ def wire_dtype(field: str, dtype: object, allowed: dict[str, pb.DataType]) -> pb
 
 def spec_of(name: str, value: Array) -> Spec:
     """Checks that `value` suits the role called `name`."""
-    shape, is_boolean = shape_of(name, value), ROLES[name].is_boolean
+    shape, wanted = shape_of(name, value), ROLES[name].dtype
     dtype = value.dtype.type if isinstance(value, np.ndarray) else value.dtype
     if name in ("q", "k", "v") and _name_of(dtype) == FP8:
         return Spec(ANY[FP8], shape)
-    if is_boolean and (got := _name_of(dtype)) != "bool":
-        raise invalid(f"{name}.dtype", got, "bool; pass an additive mask as bias")
-    return Spec(wire_dtype(f"{name}.dtype", dtype, ANY if is_boolean else FLOATS), shape)
+    if wanted is None:
+        return Spec(wire_dtype(f"{name}.dtype", dtype, FLOATS), shape)
+    if (got := _name_of(dtype)) != wanted:
+        hint = "; pass an additive mask as bias" if name == "mask" else ""
+        raise invalid(f"{name}.dtype", got, wanted + hint)
+    return Spec(ANY[wanted], shape)
 
 
 def from_caller(value: Array, dtype: pb.DataType) -> HostTensor:

@@ -77,6 +77,8 @@ struct StepOptions {
   double softcap = 0;
   std::vector<float> alibi_slopes;
   std::vector<float> sinks;
+  int64_t block_size = kDefaultBlockSize;
+  int64_t block_offset = 0;
 
   // Returns the options with which a step computes what a stateless request would. The layer's
   // window then does not apply. Fails if `options` describe several sequences.
@@ -98,6 +100,10 @@ struct Step {
   std::optional<TensorRef> mask;
   StepOptions options;
   OutputPlaces into;
+  // The sparse patterns mean what their namesakes in proto/attnd/v1/attention.proto do.
+  std::optional<TensorRef> key_ranges;   // int32 [1, q_len, 2]
+  std::optional<TensorRef> block_mask;   // bool; options.block_size gives the size of its blocks.
+  std::optional<TensorRef> key_indices;  // int32 [1, q_len, kv_heads or 1, n]
 };
 
 // What the server knows of a cache. Each field means what its namesake in cache.proto does.

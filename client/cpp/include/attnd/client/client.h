@@ -51,6 +51,10 @@ struct Request {
   std::optional<TensorRef> mask;
   AttentionOptions options;
   OutputPlaces into;
+  // The sparse patterns mean what their namesakes in proto/attnd/v1/attention.proto do.
+  std::optional<TensorRef> key_ranges;   // int32 [batch, q_len, 2]
+  std::optional<TensorRef> block_mask;   // bool; options.block_size gives the size of its blocks.
+  std::optional<TensorRef> key_indices;  // int32 [batch, q_len, kv_heads or 1, n]
 };
 
 // Asks for the gradients of q, k, v and the sinks. ALiBi's slopes are constants.

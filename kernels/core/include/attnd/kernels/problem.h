@@ -20,6 +20,9 @@ inline constexpr int64_t kMaxBatch = 1 << 29;
 inline constexpr int64_t kMaxOffset = int64_t{1} << 40;
 inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;  // Sums of sizes then can't wrap.
 inline constexpr int64_t kUnbounded = -1;
+inline constexpr int64_t kDefaultBlockSize = 128;
+inline constexpr int64_t kMaxBlockMaskBytes = INT32_MAX;
+inline constexpr int64_t kMaxKeyIndices = 1 << 20;  // In one list.
 
 // Describes a dense row-major array, without its data.
 struct TensorSpec {
@@ -59,6 +62,8 @@ struct AttentionOptions {
   std::vector<float> q_scale;
   std::vector<float> k_scale;
   std::vector<float> v_scale;
+  int64_t block_size = kDefaultBlockSize;
+  int64_t block_offset = 0;
 };
 
 struct ProblemSpec {
@@ -68,14 +73,22 @@ struct ProblemSpec {
   std::optional<TensorSpec> bias;  // Broadcasts to [batch, heads, q_len, kv_len].
   std::optional<TensorSpec> mask;
   AttentionOptions options;
+  // The sparse patterns mean what their namesakes in proto/attnd/v1/attention.proto do.
+  std::optional<TensorSpec> key_ranges;   // [batch, q_len, 2]
+  std::optional<TensorSpec> block_mask;   // Broadcasts to [batch, heads, row blocks, key blocks].
+  std::optional<TensorSpec> key_indices;  // [batch, q_len, kv_heads or 1, n]
 };
 
 // Gives the size of each tensor's data. A tensor that is absent has size 0.
 struct TensorBytes {
   int64_t q = 0, k = 0, v = 0, bias = 0, mask = 0, alibi_slopes = 0, sinks = 0, out = 0, lse = 0;
-  int64_t scales = 0;
+  int64_t scales = 0, key_ranges = 0, block_mask = 0, key_indices = 0;
+  int64_t refused_indices = 0;  // This is neither an input nor an output.
 
-  int64_t inputs() const { return q + k + v + bias + mask + alibi_slopes + sinks + scales; }
+  int64_t inputs() const {
+    return q + k + v + bias + mask + alibi_slopes + sinks + scales + key_ranges + block_mask +
+           key_indices;
+  }
   int64_t outputs() const { return out + lse; }
 };
 
@@ -98,6 +111,12 @@ struct Buffers {
   // points at the scales of page 0; see Fp8Inputs::kPages.
   const float* page_scales = nullptr;
   const float* scales = nullptr;  // The values of Problem::scales().
+  const void* key_ranges = nullptr;
+  const void* block_mask = nullptr;
+  const void* key_indices = nullptr;
+  // With key_indices, the caller fills this with a kNoKey for each sequence. After the run, one
+  // that holds anything else is an index out of range, and that sequence's result is void.
+  int32_t* refused_indices = nullptr;
 };
 
 // A ProblemSpec that is known to be valid.
@@ -133,6 +152,9 @@ class Problem {
   TensorBytes bytes_;
   std::vector<float> scales_;
 };
+
+// Returns the INVALID_ARGUMENT for an index that names none of `kv_len` keys from `first_key` on.
+absl::Status IndexOutOfRange(int64_t index, int64_t first_key, int64_t kv_len);
 
 // Puts every tensor at one well-aligned address that must never be read. A plan made with these
 // holds for any buffers that are aligned to kScratchAlignment.

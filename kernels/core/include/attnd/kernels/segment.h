@@ -8,6 +8,7 @@
 #include "attnd/kernels/band.h"
 #include "attnd/kernels/dropout.h"
 #include "attnd/kernels/dtype.h"
+#include "attnd/kernels/patterns.h"
 
 namespace attnd {
 
@@ -107,6 +108,7 @@ struct Scoring {
 // A Segment is `batch` sequences of equal lengths and options. Its pointers address the memory of
 // the device that runs it, and are aligned to their element. Problem::Segments() makes valid ones.
 struct Segment {
+  Patterns patterns;  // It comes first, so that a kernel with no use for it can store the rest.
   DType dtype = DType::kFloat32;
   Fp8Inputs fp8 = Fp8Inputs::kNone;
   int32_t batch = 0;
@@ -174,7 +176,11 @@ struct KernelPlan {
   int64_t workspace_bytes = 0;  // What the kernel uses of its own memory, at most.
 };
 
-// Counts 2 * (head_dim + value_dim) FLOPs for each visible pair in the segment's part.
+// Counts the pairs of a row in `rows` and a key that the band shows it. With key indices, it counts
+// those instead. No mask and no pattern is read, so some of these pairs may be hidden.
+int64_t MostPairs(const Segment& segment, Range rows);
+
+// Counts 2 * (head_dim + value_dim) FLOPs for each of the MostPairs() in the segment's part.
 double Flops(const Segment& segment);
 
 }  // namespace attnd

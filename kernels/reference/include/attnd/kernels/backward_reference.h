@@ -21,7 +21,8 @@ struct PerGradient {
 // unless the problem asks for it.
 using ReferenceGradients = PerGradient<std::vector<double>>;
 
-// Reads dout, dlse, q, k, v, bias and mask from host memory, and ignores the other buffers.
+// Reads dout, dlse and what ComputeReference() does from host memory, and ignores the other
+// buffers.
 ReferenceGradients ComputeReferenceGradients(const BackwardProblem& problem,
                                              const BackwardBuffers& buffers);
 

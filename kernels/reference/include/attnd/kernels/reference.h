@@ -17,7 +17,7 @@ struct ReferenceResult {
   std::vector<double> lse;
 };
 
-// Reads q, k, v, bias and mask from host memory, and ignores the other buffers.
+// Reads q, k, v, bias, mask and the patterns from host memory, and ignores the other buffers.
 ReferenceResult ComputeReference(const Problem& problem, const Buffers& buffers);
 
 // A row is huge if a key that carries weight has a score past this magnitude.
