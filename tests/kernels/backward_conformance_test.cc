@@ -132,6 +132,29 @@ TEST_P(BackwardConformance, LongSequencesAreAccurateAndRepeatableAndMayGiveUpThe
   }
 }
 
+// A GPU deals the rows out to several blocks, each with its own share of dk and dv.
+TEST_P(BackwardConformance, FewKeysWithManyRowsAreAccurateInBitsThatNoCutOrBatchChanges) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU does not deal rows out";
+  for (int n = 0; const Shape& shape : {Shape{DType::kBFloat16, 3, 1700, 77, 1, 1, 64},
+                                        {DType::kBFloat16, 2, 300, 270, 14, 2, 72, 20},
+                                        {DType::kBFloat16, 2, 130, 150, 24, 1, 192, 128},
+                                        {DType::kBFloat16, 2, 900, 100, 3, 1, 250},
+                                        {DType::kFloat16, 2, 40, 130, 32, 1, 136},
+                                        {DType::kFloat32, 2, 600, 70, 4, 2, 10}}) {
+    for (const AttentionOptions& options :
+         {AttentionOptions{.sinks = std::vector<float>(shape.heads, 1)},
+          {.causal = true, .q_offset = {-5}},
+          {.causal = true, .q_offset = {0}, .window_left = 40, .sink_tokens = 3},
+          {.dropout = 0.2, .seed = 1}}) {
+      const BackwardCase c = Prepare(RandomCase(shape, options));
+      const Gradients whole = Differentiate(c);
+      ExpectRight(c, whole);
+      ExpectSame(c, whole, RunInSlices(backend(), c, n++));
+      ExpectSame(c, whole, RunTogether(backend(), std::vector{c, c}).value()[1]);
+    }
+  }
+}
+
 // A sum that is read too early shows in only some blocks, so this compares all of many.
 TEST_P(BackwardConformance, BlocksThatStartTogetherLoseNoShareOfDq) {
   if (!GetParam().is_gpu) GTEST_SKIP() << "too large for the CPU";

@@ -8,6 +8,23 @@ namespace {
 constexpr int kWarpRows = 16;
 constexpr int kLineFloats = 128 / sizeof(float);
 
+// Returns how many strands each tile of keys has; see Strands. Their partial results cost time even
+// where a batch fills the GPU without them. So only rows that far outnumber the keys are dealt out.
+int32_t CountStrands(const Segment& segment, const Kernel& main) {
+  constexpr int64_t kLeastRows = 512;  // Each strand has at least so many, over all its heads.
+  constexpr int64_t kMostStrands = 128, kEnoughItems = 256;
+  if (segment.kv_len == 0) return 1;
+  const Band& band = segment.scoring.band;
+  int64_t rows = VisitingRows(band, {0, segment.kv_len}, segment.q_len).size();
+  if (band.sink_end <= 0) rows = std::min(rows, int64_t{band.upper} - band.lower + main.tile_keys);
+  rows *= segment.heads / segment.kv_heads;
+  const int64_t keys = segment.kv_len;
+  if (rows <= std::max(kLeastRows, 4 * keys)) return 1;
+  return static_cast<int32_t>(
+      std::min({rows / std::max(kLeastRows, 2 * keys), kMostStrands,
+                CeilDiv(kEnoughItems, CeilDiv<int64_t>(keys, main.tile_keys))}));
+}
+
 int64_t HeadsFloats(const Scratch& scratch, const Segment& segment) {
   return scratch.head_floats * segment.batch * segment.heads;
 }
@@ -64,6 +81,7 @@ Part::Part(const BackwardSegment& of, const Kernel& main) : segment(of) {
   const int32_t counts = fused ? scratch.BlocksIn(scratch.padded_rows) : 0;
   scratch.head_floats = int64_t{scratch.padded_rows} * (scratch.sum_columns + kTerms) +
                         int64_t{CeilDiv(counts, kLineFloats)} * kLineFloats;
+  strands.count = CountStrands(forward, main);
   if (strands.count == 1) return;
   // This leaves room for the head dims that Repack() pads.
   strands.key_floats = (CeilDiv(forward.head_dim, 16) + CeilDiv(forward.value_dim, 16)) * 16;
