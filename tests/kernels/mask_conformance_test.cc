@@ -35,6 +35,9 @@ std::vector<Case> PatternsOf(const Shape& shape, const AttentionOptions& options
                [=](int64_t sequence, int64_t, int64_t key) {
                  return sequence == 0 ? key < 97 : key >= keys - 191;
                }),
+      WithMask(
+          c, "scattered keys", {2, 1, 1, keys},
+          [](int64_t sequence, int64_t, int64_t key) { return (key + sequence) % 67 % 5 < 2; }),
       WithMask(c, "blocks", {rows, keys},
                [](int64_t, int64_t row, int64_t key) { return (row / 50 + key / 128) % 4 == 0; }),
       WithMask(c, "one key for each head and row", {2, shape.heads, rows, keys},

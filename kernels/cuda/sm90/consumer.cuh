@@ -119,7 +119,7 @@ class Consumer {
     ReleaseKeys(step);
     options.Apply(scores_);
     AwaitValues();
-    if (options.hides_any() || !softmax_.TryAbsorb(scores_, weights_)) {
+    if (options.skips_stripes() || !softmax_.TryAbsorb(scores_, weights_)) {
       const RowPair factors = softmax_.Absorb(scores_, weights_, options.shown_stripes());
       if (AnyShrinks(factors)) out_.ScaleRows(factors);
     }

@@ -71,7 +71,7 @@ class LoneConsumer {
     Operand<T, Tiling::kKeys> weights = {};
     if (has_slots) {
       options.Apply(scores);
-      if (options.hides_any() || !softmax.TryAbsorb(scores, weights)) {
+      if (options.skips_stripes() || !softmax.TryAbsorb(scores, weights)) {
         const RowPair factors = softmax.Absorb(scores, weights, options.shown_stripes());
         if (step > 0 && AnyShrinks(factors)) out_.ScaleRows(factors);
       }

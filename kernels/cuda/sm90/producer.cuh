@@ -33,6 +33,7 @@ ATTND_DEVICE void DescribeTask(typename Block::Task& task, int index, int split)
   task.step_count = steps;
   task.unmasked_steps = task.UnmaskedSteps();
   if constexpr (Block::kVariant == Variant::kGeneral) task.needs = Needs::Of(task);
+  if constexpr (Block::kVariant == Variant::kMasked) task.needs = Needs::OfMasked(task);
 }
 
 // Brings the partial results that the task will fold in back into the L2 cache. The keys that have

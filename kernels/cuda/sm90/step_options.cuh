@@ -22,8 +22,9 @@ class StepOptions {
     const Step step = task.list[n];
     const uint32_t of_task = kGeneral ? task.needs : kMasked ? Needs::kMask : 0;
     needs_ = Needs::In(step, of_task, !unmasked_steps.contains(step.index));
-    if (needs_ & Needs::kHiding) {
-      visible_ = Options(task, slot, step).Visible(needs_);
+    if (!(needs_ & Needs::kHiding)) return;
+    visible_ = Visible(step);
+    if constexpr (kSkipsStripes) {
       shown_ = visible_.ShownStripes();
       hidden_ = visible_.PartlyHiddenStripes();
     }
@@ -40,14 +41,18 @@ class StepOptions {
 
   // Turns the products into scores, in the stripes that are shown.
   ATTND_DEVICE void Apply(Accumulator<kKeys>& scores) const {
-    Change(scores);
-    if (hides_any()) visible_.Apply(scores, shown_, hidden_);
+    if constexpr (kSkipsStripes) {
+      Change(scores);
+      if (skips_stripes()) visible_.Apply(scores, shown_, hidden_);
+    } else {
+      ApplyToAll(scores);
+    }
   }
 
   // Turns the products into scores in all stripes, shown or not.
   ATTND_DEVICE void ApplyToAll(Accumulator<kKeys>& scores) const {
     Change(scores);
-    if (hides_any()) visible_.Apply(scores);
+    if (kSkipsStripes ? skips_stripes() : needs_ & Needs::kHiding) visible_.Apply(scores);
   }
 
   // Applies dropout to the weights that the softmax has made of the scores.
@@ -65,13 +70,28 @@ class StepOptions {
     }
   }
 
-  ATTND_DEVICE bool hides_any() const { return hidden_ != 0; }
+  // Returns whether Apply() may have left the stripes outside shown_stripes() as they were.
+  ATTND_DEVICE bool skips_stripes() const { return hidden_ != 0; }
   ATTND_DEVICE uint32_t shown_stripes() const { return shown_; }
 
  private:
   using Options = TileOptions<Axes::kRowsByKeys, kKeys>;
   static constexpr bool kMasked = Block::kVariant == Variant::kMasked;
   static constexpr bool kGeneral = Block::kVariant == Variant::kGeneral;
+  // Finding the stripes that a tile shows pays on a band's diagonal, but not at the end of padding.
+  static constexpr bool kSkipsStripes = !kMasked;
+
+  ATTND_DEVICE Visibility<kKeys> Visible(Step step) const {
+    if constexpr (kMasked) {
+      if (!(needs_ & Needs::kBand) && (task_.needs & Needs::kKeyMask)) {
+        const ScoreView& mask = task_.segment.scoring.mask;
+        return Visibility<kKeys>(static_cast<const uint8_t*>(mask.data) +
+                                 task_.sequence * mask.batch_stride +
+                                 task_.TileAt(step.index) * kKeys);
+      }
+    }
+    return Options(task_, slot_, step).Visible(needs_);
+  }
 
   // Starts to copy the bias of the n-th step, if there is such a step.
   ATTND_DEVICE static void FetchBias(Block& block, const Task& task, int slot, int n) {

@@ -24,6 +24,7 @@ struct Needs {
   static constexpr uint32_t kScale = 1, kCap = 2, kSlopes = 4, kBias = 8, kMask = 16, kBand = 32;
   static constexpr uint32_t kPairs = 64;     // The bias has wide rows of a 16-bit type.
   static constexpr uint32_t kDropout = 128;  // It changes weights, not scores; see dropout.cuh.
+  static constexpr uint32_t kKeyMask = 256;  // kMask is only a mask of keys, as padding is.
   static constexpr uint32_t kChanging = kScale | kCap | kSlopes | kBias, kHiding = kMask | kBand;
 
   // Returns the flags that any tile of the item may have, except kBand.
@@ -35,6 +36,13 @@ struct Needs {
     return (item.score_scale != 1 ? kScale : 0) | (scoring.softcap != 0 ? kCap : 0) |
            (scoring.alibi_slopes != nullptr ? kSlopes : 0) | (bias ? kBias : 0) |
            (pairs ? kPairs : 0) | (masks ? kMask : 0) | (scoring.dropout.active() ? kDropout : 0);
+  }
+
+  // Works as Of() does, for an item whose only options are masks. It adds kKeyMask.
+  ATTND_DEVICE static uint32_t OfMasked(const WorkItem& item) {
+    const ScoreView& mask = item.segment.scoring.mask;
+    const bool of_keys = mask.head_stride == 0 && mask.row_stride == 0 && mask.key_stride == 1;
+    return kMask | (of_keys && !item.segment.patterns.masks() ? kKeyMask : 0);
   }
 
   // Returns the flags of one step. Unless `masked` is set, the band hides no key in this step.

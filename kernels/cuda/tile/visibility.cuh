@@ -43,6 +43,22 @@ class Visibility {
     }
   }
 
+  // This form applies only a mask that all rows share, to a tile that has all its keys. `mask`
+  // points at the first of them. Each lane reads one key for each vote, in the order of the bits
+  // that one or two lanes of a quad want.
+  ATTND_DEVICE explicit Visibility(const uint8_t* mask) {
+    constexpr int kRowBits = kKeys / 4, kLanesPerVote = kWarpSize / kRowBits;
+    static_assert(kRowBits * kLanesPerVote == kWarpSize);
+    const int column = Accumulator<kKeys>::Column(Lane() % kRowBits) + Lane() / kRowBits * 2;
+    Bits shown = 0;
+#pragma unroll
+    for (int lane = 0; lane < 4; lane += kLanesPerVote) {
+      const Bits votes = __ballot_sync(kAllLanes, __ldg(mask + column + 2 * lane) != 0);
+      if (Lane() % 4 >= lane) shown = votes;
+    }
+    bits_[0] = bits_[1] = shown >> Lane() % kLanesPerVote * kRowBits & Before(kKeys);
+  }
+
   ATTND_DEVICE bool operator()(int half, int i) const { return (bits_[half] & Bits{1} << i) != 0; }
   ATTND_DEVICE void Hide(int half, int i) { bits_[half] &= ~(Bits{1} << i); }
 
