@@ -53,8 +53,8 @@ function(attnd_folder target)
   if(arg_INSTALL)
     string(REGEX REPLACE ^attnd_ "" name ${target})
     set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
-    install(TARGETS ${target} EXPORT attnd-${arg_INSTALL}
+    install(TARGETS ${target} EXPORT attnd-${arg_INSTALL} ARCHIVE COMPONENT development
             INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-    install(DIRECTORY include/ TYPE INCLUDE OPTIONAL)
+    install(DIRECTORY include/ TYPE INCLUDE COMPONENT development OPTIONAL)
   endif()
 endfunction()

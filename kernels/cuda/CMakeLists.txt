@@ -19,12 +19,16 @@ attnd_folder(attnd_kernels_cuda INSTALL kernels
 
 set_source_files_properties(${hopper_sources} PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-# sm_80 code also runs on sm_86 and sm_89. The driver compiles the PTX for anything after sm_90.
+# Machine code also runs on the later GPUs of its family, as sm_80's does on sm_86 and sm_89. For any
+# other GPU, the driver compiles the PTX.
+if(ATTND_BLACKWELL)
+  set(blackwell ,sm_100,sm_120)
+endif()
 set_source_files_properties(${portable_sources} PROPERTIES
-  COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]")
+  COMPILE_OPTIONS "-gencode=arch=compute_80,code=[sm_80,sm_90${blackwell},compute_80]")
 # On Hopper, these have an instruction that sm_80 lacks.
 set_source_files_properties(merge.cu summarize.cu PROPERTIES COMPILE_OPTIONS
-  "-gencode=arch=compute_80,code=[sm_80,compute_80];-gencode=arch=compute_90,code=sm_90")
+  "-gencode=arch=compute_80,code=[sm_80${blackwell},compute_80];-gencode=arch=compute_90,code=sm_90")
 
 target_compile_options(attnd_kernels_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-warn-spills;-Xfatbin=-compress-all>")

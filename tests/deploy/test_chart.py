@@ -7,6 +7,7 @@ import yaml
 from chart import CHART, VALUES, container, render, server_pod
 from kubelet import arguments
 
+import attnd
 from processes import ROOT, CommandError, run
 
 
@@ -25,9 +26,10 @@ def test_the_plain_manifests_match_the_chart():
     run(ROOT / "scripts" / "generate-manifests", "--check")
 
 
-def test_the_chart_has_the_version_of_the_server():
-    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
-    assert run("attnd", "--version").split() == ["attnd", version]
+def test_the_chart_the_server_and_the_client_have_one_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == attnd.__version__
+    assert run("attnd", "--version").split() == ["attnd", attnd.__version__]
 
 
 def test_only_gpu_pods_ask_for_a_gpu_and_tolerate_its_taint():

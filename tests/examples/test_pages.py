@@ -14,10 +14,10 @@ def test_a_reader_can_follow_the_page(page, tmp_path):
     pages.follow(pages.ROOT / "docs" / page, tmp_path)
 
 
-def test_the_readmes_python_runs():
+def test_the_readmes_python_runs(monkeypatch):
+    monkeypatch.setenv("PATH", str(support.BIN_DIR.resolve()))
     (code,) = (text for kind, text in pages.blocks(pages.ROOT / "README.md") if kind == "python")
-    with support.run_server() as address:
-        printed = pages.run_python(code.replace(pages.ADDRESS_ON_THE_PAGE, address), {})
+    printed = pages.run_python(code, {})
     assert printed.startswith("(1, 512, 8, 64)")
 
 
