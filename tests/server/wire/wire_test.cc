@@ -23,7 +23,7 @@ void AddUnknownField(google::protobuf::Message& message) {
 }
 
 TEST(Wire, PassesEveryOptionOn) {
-  ASSERT_EQ(v1::AttentionOptions::descriptor()->field_count(), 19) << "cover the new option";
+  ASSERT_EQ(v1::AttentionOptions::descriptor()->field_count(), 21) << "cover the new option";
   Request request = Valid();
   for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
     tensor->mutable_shape()->erase(tensor->shape().begin());
@@ -45,6 +45,8 @@ TEST(Wire, PassesEveryOptionOn) {
   sent.set_seed(0);
   sent.set_first_sequence(12);
   sent.set_first_head(13);
+  sent.set_block_size(15);
+  sent.set_block_offset(14);
 
   const AttentionOptions got = ParseUnaryRequest(request).value().problem->spec().options;
   EXPECT_EQ(got.scale, 0);
@@ -63,6 +65,8 @@ TEST(Wire, PassesEveryOptionOn) {
   EXPECT_EQ(got.seed, 0);
   EXPECT_EQ(got.first_sequence, 12);
   EXPECT_EQ(got.first_head, 13);
+  EXPECT_EQ(got.block_size, 15);
+  EXPECT_EQ(got.block_offset, 14);
 }
 
 TEST(Wire, PassesTheOptionsOfFp8AndOfVInKOn) {
