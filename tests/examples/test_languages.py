@@ -242,7 +242,7 @@ def test_go_resolves_the_module_of_the_stubs(tmp_path, project):
             f"/usr/share/gocode/src/{module}", tmp_path / module, copy_function=os.symlink
         )
         (folder / "go.mod").unlink(missing_ok=True)
-        (folder / "go.mod").write_text(f"module {module}\n")
+        (folder / "go.mod").write_text(f"module {module}\ngo 1.19\n")
         script += f"go mod edit -replace={module}={folder}\n"
     script += "go list -deps -f '{{.ImportPath}} {{.Dir}}' ./..."
     assert f"attnd/v1 {tmp_path}/client/go/v1\n" in output(shell(script, "", tmp_path))
