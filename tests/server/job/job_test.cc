@@ -86,8 +86,8 @@ TEST(Admission, BoundsTheHostMemoryOfRaggedPlans) {
     const std::vector<int64_t> ends = CuSeqlens(std::vector<int64_t>(sequences, 1));
     return Admit(rig, {.head_dim = 1}, {.cu_seqlens_q = ends, .cu_seqlens_k = ends});
   };
-  const auto first = ragged(2000).value();
-  EXPECT_THAT(ragged(2000).status(), Fails(kResourceExhausted, "cu_seqlens"));
+  const auto first = ragged(1000).value();
+  EXPECT_THAT(ragged(1000).status(), Fails(kResourceExhausted, "cu_seqlens"));
   EXPECT_THAT(ragged(10000).status(), Fails(kInvalidArgument, "cu_seqlens"));
 }
 
