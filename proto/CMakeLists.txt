@@ -25,6 +25,7 @@ foreach(name tensor options stats cache saved region backward error)
 endforeach()
 attnd_generate(${CMAKE_CURRENT_SOURCE_DIR} attnd/v1/attention SERVICE)
 attnd_generate(${PROJECT_SOURCE_DIR}/server grpc/health/v1/health SERVICE)
+attnd_generate(${PROJECT_SOURCE_DIR}/server traces/otlp)
 
 attnd_folder(attnd_proto INSTALL client
   SOURCES ${generated} cpp/payloads.cc

@@ -1,6 +1,6 @@
 # The server. A folder may use only folders that come before it in this list.
 add_compile_definitions(ATTND_VERSION="${PROJECT_VERSION}")
-foreach(folder base memory admission metrics worker scheduler job cache store wire regions session security grpc)
+foreach(folder base memory admission metrics traces worker scheduler job cache store wire regions session security grpc)
   add_subdirectory(${folder})
 endforeach()
 

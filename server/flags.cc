@@ -172,7 +172,7 @@ std::variant<Flags, int> ParseFlags(int argc, const char* const* argv) {
   Add(app, "--listen", rpc.listen, Address(/*allow_unix=*/true),
       "gRPC: HOST:PORT or unix:PATH. Default: 127.0.0.1:50051");
   Add(app, "--admin-listen", flags.admin_listen, Address(/*allow_unix=*/false),
-      "/metrics, /healthz and /readyz. Default: 127.0.0.1:9464");
+      "The status page, /metrics, /healthz and /readyz. Default: 127.0.0.1:9464");
   Add(app, "--advertise-address", rpc.advertise_address, Address(/*allow_unix=*/true),
       "Where clients reach this replica's caches. Default: --listen, unless that is a wildcard");
   Add(app, "--device", flags.device, Text("DEVICES"),
@@ -231,6 +231,8 @@ std::variant<Flags, int> ParseFlags(int argc, const char* const* argv) {
   Add(app, "--log-level", flags.log_level, Level(),
       "debug (a line for each call), info, warning or error. Default: info");
   Add(app, "--log-format", flags.log_format, Format(), "text or json. Default: text");
+  Add(app, "--slow-call-time", flags.server.reports.slow_time, Time(absl::ZeroDuration()),
+      "Log each call that takes this long, with its stages. Default: 1s");
   Add(app, "--tls-cert", rpc.security.tls_cert, Text("FILE"),
       "The server's certificate chain, in PEM. Turns on TLS");
   Add(app, "--tls-key", rpc.security.tls_key, Text("FILE"), "Its private key, in PEM");

@@ -4,9 +4,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
+#include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
@@ -62,6 +65,17 @@ T OrExit(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+std::optional<TraceSettings> ReadTraceSettings() {
+  std::vector<std::string> warnings;
+  std::optional<TraceSettings> settings = TraceSettings::Read(std::getenv, warnings);
+  for (const std::string& warning : warnings) Log(LogLevel::kWarning, warning);
+  if (settings) {
+    Log(LogLevel::kInfo, settings->uses_grpc ? "traces are exported by OTLP over gRPC"
+                                             : "traces are exported by OTLP over HTTP");
+  }
+  return settings;
+}
+
 [[noreturn]] void Serve(Flags flags) {
   KeepFreedHeap();
   SetLogLevel(flags.log_level);
@@ -73,9 +87,11 @@ T OrExit(absl::StatusOr<T> result) {
   // Where abseil was built without NDEBUG, every lock would otherwise update a global graph.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
+  flags.server.reports.traces = ReadTraceSettings();
   auto backends = OrExit(OpenBackends(flags.device, flags.backend, &flags.server.unusable_gpus));
   const auto server = OrExit(Server::Create(flags.server, std::move(backends)));
-  const AdminServer::Pages pages = {.metrics = [&] { return server->RenderMetrics(); },
+  const AdminServer::Pages pages = {.status = [&] { return server->RenderStatus(); },
+                                    .metrics = [&] { return server->RenderMetrics(); },
                                     .healthy = [&] { return server->Health(); },
                                     .ready = [&] { return server->Readiness(); }};
   const auto admin = OrExit(AdminServer::Create(flags.admin_listen, pages));

@@ -8,10 +8,15 @@
 #include "attnd/kernels/status_macros.h"
 #include "server/base/descriptor_reserve.h"
 #include "server/base/log.h"
+#include "server/metrics/status_page.h"
 #include "server/worker/worker.h"
 
 namespace attnd {
 namespace {
+
+constexpr absl::Duration kPauseBetweenLoads = absl::Seconds(5);
+// This fits in what a drain leaves of the grace period.
+constexpr absl::Duration kTimeForLastSpans = absl::Milliseconds(400);
 
 // A second "cpu" becomes "cpu#2".
 std::vector<std::string> UniqueNames(const std::vector<std::unique_ptr<Backend>>& backends) {
@@ -65,6 +70,8 @@ absl::Status Server::Start(const Options& options) {
   }
   caches_ = std::make_unique<CacheStore>(std::move(caches), scheduler_, clock_);
   sweeper_.emplace(absl::Milliseconds(250), [this] { caches_->Sweep(); });
+  MeasureLoads();
+  load_meter_.emplace(kPauseBetweenLoads, [this] { MeasureLoads(); });
 
   std::unique_ptr<ContextFiles> files;
   if (!options.store.empty()) {
@@ -73,7 +80,7 @@ absl::Status Server::Start(const Options& options) {
   SavedContexts& saved = saved_.emplace(options.saved, std::move(files), *caches_, metrics_);
   ATTND_ASSIGN_OR_RETURN(
       rpc_, RpcServer::Create(options.rpc, scheduler_, saved, hand_over_.emplace(saved, metrics_),
-                              metrics_, clock_));
+                              metrics_, reporter_, clock_));
   address_ = rpc_->address();
   return absl::OkStatus();
 }
@@ -83,7 +90,9 @@ Server::Server(const Options& options, const std::vector<std::string>& names,
     : stuck_time_(options.stuck_time),
       shutdown_grace_(options.shutdown_grace),
       cache_drain_time_(options.cache_drain_time.value_or(shutdown_grace_ * 4 / 5)),
+      has_store_(!options.store.empty()),
       metrics_(names, options.unusable_gpus),
+      reporter_(options.reports, metrics_, clock_),
       scheduler_(MakeDevices(options, names, std::move(backends))),
       watchdog_(std::min(options.launch_timeout / 4, absl::Seconds(1)), [this] {
         for (const auto& device : scheduler_.devices()) device->batcher().CheckLaunches();
@@ -134,8 +143,10 @@ void Server::AwaitStopRequest() const {
 absl::Status Server::Wait() {
   AwaitStopRequest();
   Log(LogLevel::kInfo, "stopping: no new requests are taken");
+  reporter_.Flush(absl::ZeroDuration());
   rpc_->Drain(DeviceFailure().ok() ? cache_drain_time_ : absl::ZeroDuration(),
               std::max(shutdown_grace_ - 2 * RpcServer::kCloseTime, shutdown_grace_ / 2));
+  reporter_.Flush(std::min(kTimeForLastSpans, shutdown_grace_ / 8));
   return DeviceFailure();
 }
 
@@ -160,19 +171,38 @@ absl::Status Server::Readiness() const {
   return CheckRoomForConnection();
 }
 
-std::string Server::RenderMetrics() {
-  std::vector<DeviceSnapshot> snapshots;
-  for (const auto& device : scheduler_.devices()) {
-    const PagePool& pages = caches_->pool(snapshots.size());
-    snapshots.push_back(
-        {device->name(), device->batcher().queue_depth(), pages.accounts(), device->pools()});
-    snapshots.back().pools.push_back(pages.usage());
-  }
+void Server::MeasureLoads() {
+  std::vector<DeviceLoad> loads;
+  for (const auto& device : scheduler_.devices()) loads.push_back(device->backend().MeasureLoad());
+  const absl::MutexLock lock(&mutex_);
+  loads_ = std::move(loads);
+}
+
+ServerSnapshot Server::TakeSnapshot() {
   const PagePool::Shared& shared = caches_->shared_memory();
-  CacheSnapshot caches = {.saved_in_memory = caches_->snapshots().size(),
-                          .tenant_bytes = shared.tenants.All()};
-  if (shared.host_tier) caches.host_tier = shared.host_tier->usage();
-  return metrics_.Render(rpc_->snapshot(), caches, snapshots);
+  ServerSnapshot server = {.uptime = clock_.Now() - start_,
+                           .process = ProcessUsage::Measure(),
+                           .port = rpc_->snapshot(),
+                           .caches = {.has_store = has_store_,
+                                      .saved_in_memory = caches_->snapshots().size(),
+                                      .tenant_bytes = shared.tenants.All()}};
+  if (shared.host_tier) server.caches.host_tier = shared.host_tier->usage();
+  for (const auto& device : scheduler_.devices()) {
+    const PagePool& pages = caches_->pool(server.devices.size());
+    server.devices.push_back({device->name(), device->traits().description,
+                              device->batcher().queue_depth(), pages.accounts(), device->pools()});
+    server.caches.device_bytes +=
+        server.devices.back().pools.emplace_back(pages.usage()).used_bytes;
+  }
+  const absl::MutexLock lock(&mutex_);
+  for (size_t i = 0; i < loads_.size(); ++i) server.devices[i].load = loads_[i];
+  return server;
+}
+
+std::string Server::RenderMetrics() { return metrics_.Render(TakeSnapshot()); }
+
+std::string Server::RenderStatus() {
+  return RenderStatusPage(Readiness(), TakeSnapshot(), metrics_, reporter_.recent(), clock_.Now());
 }
 
 }  // namespace attnd

@@ -20,6 +20,7 @@
 #include "server/scheduler/scheduler.h"
 #include "server/store/hand_over.h"
 #include "server/store/saved_contexts.h"
+#include "server/traces/call_reporter.h"
 #include "server/worker/backend.h"
 
 namespace attnd {
@@ -40,6 +41,7 @@ class Server {
     int64_t tenant_cache_bytes = INT64_MAX;
     std::string store;  // A URL for ObjectStore::Open(), or empty.
     SavedContexts::Options saved;
+    CallReporter::Options reports;
     int unusable_gpus = 0;  // For the metrics. See OpenBackends().
   };
 
@@ -60,10 +62,11 @@ class Server {
   // for a stuck device, and closes the port. Call it at most once.
   absl::Status Wait() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // These give the answers of /healthz, /readyz and /metrics. Thread-safe.
+  // These give the answers of /healthz, /readyz, /metrics and /. Thread-safe.
   absl::Status Health() const ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Readiness() const ABSL_LOCKS_EXCLUDED(mutex_);
   std::string RenderMetrics();
+  std::string RenderStatus();
 
  private:
   Server(const Options& options, const std::vector<std::string>& names,
@@ -77,21 +80,28 @@ class Server {
   void OnDeviceFailure(const std::string& device, const absl::Status& why)
       ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status DeviceFailure() const ABSL_LOCKS_EXCLUDED(mutex_);
+  void MeasureLoads() ABSL_LOCKS_EXCLUDED(mutex_);
+  ServerSnapshot TakeSnapshot() ABSL_LOCKS_EXCLUDED(mutex_);
 
   const absl::Duration stuck_time_;
   const absl::Duration shutdown_grace_;
   const absl::Duration cache_drain_time_;
+  const bool has_store_;
   std::string address_;
 
   mutable absl::Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::vector<DeviceLoad> loads_ ABSL_GUARDED_BY(mutex_);  // One for each device.
 
   // Each of these members uses those above it.
   const SteadyClock clock_;
+  const absl::Time start_ = clock_.Now();
   Metrics metrics_;
+  CallReporter reporter_;
   Scheduler scheduler_;
   Ticker watchdog_;
+  std::optional<Ticker> load_meter_;  // A scrape that asked the driver could keep a probe waiting.
   std::unique_ptr<CacheStore> caches_;
   std::optional<Ticker> sweeper_;
   std::optional<SavedContexts> saved_;

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from workloads import Workload
 Figures = dict[str, float]
 WARM_UP_SHARE = 0.25
 RESIDENT_SAMPLE_SECONDS = 0.01
+_READY = r"\w+ ready listen=(\S+)(?: admin=(\S+))?"
 
 
 class ChildError(Exception):
@@ -137,12 +139,18 @@ class Server(Child):
     def address(self) -> str:
         """Waits until it has started. One that is late is killed, and so waited for only once."""
         try:
-            while not (ready := re.match(r"\w+ ready listen=(\S+)", line := self.receive())):
+            while not (ready := re.match(_READY, line := self.receive())):
                 print(line, end="", file=sys.stderr)
         except ChildError:
             self.kill()
             raise
+        self._admin_address = ready[2]
         return ready[1]
+
+    def metric(self, series: str) -> float:
+        """Returns the value of one of attnd's series. Call it once `address` is known."""
+        with urllib.request.urlopen(f"http://{self._admin_address}/metrics") as reply:
+            return float(reply.read().decode().partition(f"\n{series} ")[2].partition("\n")[0])
 
 
 class Load:

@@ -23,6 +23,8 @@ RATIOS = [
     Ratio("a step: Python over C++", "step python", "step cpp", floor=1.6, target=1.25),
     Ratio("after a pause, over back to back: C++", "paused cpp", "step cpp", floor=1.3, target=1.1),
     Ratio("the same: Python", "paused python", "step python", floor=1.3, target=1.1),
+    Ratio("traced over untraced: C++", "traced cpp", "untraced cpp", floor=1.05, target=1.05),
+    Ratio("the same: Python", "traced python", "untraced python", floor=1.05, target=1.05),
     Ratio(
         "a batch of caches: Python over C++", "batch python", "batch cpp", floor=1.5, target=1.15
     ),
@@ -59,7 +61,7 @@ def profile(rows: Mapping[str, Figures]) -> Iterator[str]:
     columns = "p50", "kernel", "rest of server", "Python client", "the rest"
     yield f"{'where the time goes, in us':28}" + "".join(f"{name:>16}" for name in columns)
     for name, f in rows.items():
-        if name.startswith(("step", "paused", "batch", "many")):
+        if name.startswith(("step", "paused", "untraced", "traced", "batch", "many")):
             own = f.get("client_us", 0)
             parts = f["p50_us"], f["kernel_us"], f["total_us"] - f["kernel_us"], own
             rest = f["p50_us"] - f["total_us"] - own

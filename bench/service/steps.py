@@ -3,6 +3,7 @@
 
   step    A decode step on a cache of --keys tokens from each client, back to back and after busy
           pauses of 700 us. Also the CPU that an idle server with open streams takes.
+  traces  The same step on a server that exports a span for each call, and on one that does not.
   batch   The same step on --caches caches at once.
   large   A stateless request of --keys tokens over TCP and by CUDA IPC, and the same as a prompt.
   model   A model of Llama-3-8B's shape on the server's GPU: with local sdpa, over TCP and by IPC.
@@ -12,7 +13,7 @@ Whatever is compared is timed in turns, and the median of the turns counts. The 
 client is checked against float64, and a model's logits against those of local attention.
 
 It needs the Python client's dependencies. `model`, `shared` and CUDA IPC also need PyTorch and
-transformers. On a CPU, try: --device cpu --tiny
+transformers, and `traces` needs opentelemetry-api. On a CPU, try: --device cpu --tiny
 """
 
 import argparse
@@ -39,9 +40,11 @@ from workloads import Workload, workloads
 
 CPUS = len(os.sched_getaffinity(0))
 CONNECTIONS = 8 if CPUS >= 16 else 4  # The clients' default.
-PARTS = ("step", "batch", "large", "model", "shared")
+PARTS = ("step", "traces", "batch", "large", "model", "shared")
 PAUSE_US = 700
 TURNS = 3
+TRACED_TURNS = 9  # A few percent are to be told apart.
+TRACE_ID, SPAN_ID = 0x4BF92F3577B34DA6A3CE929D0E0E4736, 0xF067AA0BA902B7
 LEAST_COSINE = 0.5  # Rounding costs random weights a few hundredths, and wrong keys nearly all.
 SIZES = dict(keys=8192, caches=64, prompt=4096, tokens=20, context=32768, processes=4, seconds=0.7)
 TINY_SIZES = dict(keys=256, caches=8, prompt=64, tokens=5, context=256, processes=2, seconds=0.1)
@@ -85,6 +88,39 @@ class Run:
         self._record(
             "idle server", {"percent": 100 * (self.server.cpu_seconds() - before) / seconds}
         )
+
+    def traces(self, stack: contextlib.ExitStack) -> None:
+        from opentelemetry import trace
+
+        decode, timeout = self._known["decode"], self._args.timeout
+        command = [sys.executable, str(Path(__file__).with_name("collector.py"))]
+        collector = Server(stack, "collector", command, timeout)
+        command = [program("attnd"), "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]
+        command += [f"--device={self._device}", "--cache-bytes=1GiB", "--max-queue-bytes=1GiB"]
+        command += shlex.split(self._args.attnd_flags)
+        endpoint = f"OTEL_EXPORTER_OTLP_ENDPOINT=http://{collector.address}"
+        plain = Server(stack, "attnd", command, timeout)
+        traced = Server(stack, "attnd", ["env", endpoint, *command], timeout)
+        python = Steps(stack, traced.address, decode)
+
+        def in_a_span(seconds: float) -> Figures:
+            context = trace.SpanContext(TRACE_ID, SPAN_ID, False, trace.TraceFlags(1))
+            with trace.use_span(trace.NonRecordingSpan(context)):
+                return python.run(seconds)
+
+        traceparent = f"--traceparent=00-{TRACE_ID:032x}-{SPAN_ID:016x}-01"
+        timers = {
+            "untraced cpp": self._cpp(stack, decode, server=plain),
+            "traced cpp": self._cpp(stack, decode, traceparent, server=traced),
+            "untraced python": Steps(stack, plain.address, decode).run,
+            "traced python": in_a_span,
+        }
+        self._in_turns(timers, TRACED_TURNS)
+        outcomes = "exported", "dropped", "failed"
+        spans = {x: traced.metric(f'attnd_spans_total{{outcome="{x}"}}') for x in outcomes}
+        self._record("spans", spans)
+        if spans["dropped"] or spans["failed"]:
+            raise ValueError("some spans were lost, so not every call was traced")
 
     def batch(self, stack: contextlib.ExitStack) -> None:
         decode, caches = self._known["decode"], self._args.caches
@@ -165,9 +201,15 @@ class Run:
                 token_ms = statistics.median(each["token_ms"] for each in decoded)
                 self._record(f"shared {way}", {"token_ms": token_ms, "context_mib": held / 2**20})
 
-    def _cpp(self, stack: contextlib.ExitStack, workload: Workload, *flags: str) -> Timer:
+    def _cpp(
+        self,
+        stack: contextlib.ExitStack,
+        workload: Workload,
+        *flags: str,
+        server: Server | None = None,
+    ) -> Timer:
         caller = generator("client", f"--connections={CONNECTIONS}", *flags)
-        load = Load(stack, self.server, workload, 1, 1, self._args.timeout, caller)
+        load = Load(stack, server or self.server, workload, 1, 1, self._args.timeout, caller)
         return functools.partial(load.run, 1)
 
     def _start_model(
@@ -178,10 +220,10 @@ class Run:
         command += [f"--address={self.server.address}", f"--threads={max(1, threads)}"]
         return Child(stack, command, self._args.timeout)
 
-    def _in_turns(self, timers: Mapping[str, Timer]) -> None:
+    def _in_turns(self, timers: Mapping[str, Timer], count: int = TURNS) -> None:
         for timer in timers.values():
             timer(WARM_UP_SHARE * self._args.seconds)
-        turns = [[timer(self._args.seconds) for timer in timers.values()] for _ in range(TURNS)]
+        turns = [[timer(self._args.seconds) for timer in timers.values()] for _ in range(count)]
         for name, runs in zip(timers, zip(*turns, strict=True), strict=True):
             self._record(name, {key: statistics.median(x[key] for x in runs) for key in runs[0]})
 
@@ -206,7 +248,7 @@ def run(args: argparse.Namespace, stack: contextlib.ExitStack) -> bool:
         try:
             with contextlib.ExitStack() as own:
                 getattr(measured, part)(own)
-        except (ChildError, OSError, ValueError, attnd.Error) as error:
+        except (ChildError, ImportError, OSError, ValueError, attnd.Error) as error:
             failures[part] = f"{error}\n{measured.server.log()}".strip()
             print(f"{part} FAILED: {failures[part]}")
         print(f"({part} ended after {time.monotonic() - began:.0f} s)", flush=True)
@@ -226,7 +268,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--device", default="cuda", help="cuda, cuda:N or cpu")
     add("--attnd-flags", default="", help="such as --attnd-flags='--workers-per-device 4'")
     add("--tiny", action="store_true", help="small models, and small defaults for the next seven")
-    add("--keys", type=int, help="in step, batch and large: 8192")
+    add("--keys", type=int, help="in step, traces, batch and large: 8192")
     add("--caches", type=int, help="in batch: 64")
     add("--prompt", type=int, help="its tokens, in model: 4096")
     add("--tokens", type=int, help="that are timed in model: 20")

@@ -120,7 +120,7 @@ struct Client::Parts {
     ATTND_ASSIGN_OR_RETURN(
         Reply reply, parts.empty() ? connection.Send(request, options, deadline)
                                    : SendSplit(request, problem, parts, Connections(parts.size()),
-                                               connection.threads(), options, deadline.time));
+                                               connection.threads(), options, deadline));
     ATTND_RETURN_IF_ERROR(ReturnToGpu(request, reply));
     return reply;
   }
@@ -175,7 +175,7 @@ Client::~Client() = default;
 absl::Duration Client::timeout() const { return parts_->connection.options().timeout; }
 
 absl::StatusOr<ServerInfo> Client::GetServerInfo(absl::Duration timeout) const {
-  const Deadline deadline = {absl::Now() + std::min(timeout, this->timeout())};
+  const Deadline deadline = Deadline::Of({}, std::min(timeout, this->timeout()));
   return parts_->connection.GetServerInfo(deadline, /*first=*/false);
 }
 

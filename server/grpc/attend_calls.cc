@@ -64,6 +64,7 @@ class BatchCall final : public ExchangeCall {
     v1::BatchRequest batch;
     const auto bytes = static_cast<int64_t>(message.Length());
     ATTND_RETURN_IF_ERROR(fields_.Parse(message, batch));
+    JoinTrace(batch.traceparent(), batch.tracestate());
     ATTND_RETURN_IF_ERROR(CheckKnown(batch, "the batch"));
     ATTND_RETURN_IF_ERROR(WithReason(reason::kMessageTooLarge,
                                      CheckRange("requests", batch.requests_size(), 0,

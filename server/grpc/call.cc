@@ -1,5 +1,6 @@
 #include "server/grpc/call.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 #include <vector>
@@ -15,6 +16,15 @@ namespace {
 
 // A client gives up by its own clock, which started a little before ours.
 constexpr absl::Duration kDeadlineSlack = absl::Milliseconds(20);
+
+// A field that comes several times counts as one list, as in HTTP.
+std::string MetadataOf(const grpc::ServerContext& context, const char* name) {
+  std::string list;
+  for (auto [entry, end] = context.client_metadata().equal_range(name); entry != end; ++entry) {
+    list.append(list.empty() ? "" : ",").append(entry->second.data(), entry->second.size());
+  }
+  return list;
+}
 
 }  // namespace
 
@@ -71,6 +81,9 @@ std::unique_ptr<Call::Event> Call::NextEvent() {
 
 void Call::OnClient() {
   self_ = shared_from_this();
+  start_ = environment_.clock.Now();
+  parent_ =
+      TraceContext::Parse(MetadataOf(context_, "traceparent"), MetadataOf(context_, "tracestate"));
   refusal_ = Accept();
   if (const auto deadline = context_.deadline(); deadline != decltype(deadline)::max()) {
     deadline_ =
@@ -191,7 +204,13 @@ absl::Status Call::ClientGone() const {
              : absl::CancelledError("the client cancelled the call, or went away");
 }
 
+void Call::EndExchange() {
+  start_.reset();
+  batch_parent_.reset();
+}
+
 void Call::Record(const absl::Status& status, const Session* session) {
+  Report(status, session);
   if (!status.ok() || session == nullptr) return RecordRequest(status, nullptr, session);
   if (session->parts().empty()) {
     const bool computed = !session->stats().device.empty();  // A lane computes nothing.
@@ -227,6 +246,26 @@ void Call::RecordRequest(const absl::Status& status, const RequestStats* stats,
                                  {"total_seconds", absl::ToDoubleSeconds(stats->total_time)}});
   }
   Log(level, "call ended", fields);
+}
+
+void Call::Report(const absl::Status& status, const Session* session) {
+  const absl::Time now = environment_.clock.Now();
+  EndedCall call = {.method = method_.name,
+                    .request_id = session != nullptr ? session->request_id() : request_id_,
+                    .code = status.code(),
+                    .start = start_.value_or(now),
+                    .end = now};
+  if (session != nullptr) call.pages_time = session->pages_time();
+  if (!status.ok()) {
+    call.reason = ReasonOf(status);
+  } else if (session != nullptr) {
+    if (!session->stats().device.empty()) call.stats = session->stats();
+    call.failed_rows = static_cast<int>(
+        std::ranges::count_if(session->parts(), [](const auto& part) { return !part.ok(); }));
+    if (!call.stats && call.failed_rows == 0) return;  // It is a lane, and its stream is reported.
+  }
+  environment_.reporter.Report(std::move(call), caller_.name,
+                               batch_parent_ ? batch_parent_ : parent_);
 }
 
 grpc::Status Call::ToGrpc(const absl::Status& status) {

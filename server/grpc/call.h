@@ -12,6 +12,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -28,6 +29,7 @@
 #include "server/session/session.h"
 #include "server/session/stream_transfer.h"
 #include "server/store/hand_over.h"
+#include "server/traces/call_reporter.h"
 
 namespace attnd {
 
@@ -38,6 +40,7 @@ struct CallEnvironment {
   SavedContexts& saved;
   HandOver& hand_over;
   Metrics& metrics;
+  CallReporter& reporter;
   const Clock& clock;
   const Security& security;
   SessionLimits limits;
@@ -155,7 +158,16 @@ class Call : public std::enable_shared_from_this<Call> {
   // Returns the status for a client that has gone: either its deadline passed or it cancelled.
   absl::Status ClientGone() const;
 
-  // Counts and logs the end of the call, or of one request of a batch.
+  // On a stream of batches, each batch has a time and a trace of its own. Between two of them, the
+  // stream is idle, and no time counts.
+  void BeginExchange() { start_ = environment_.clock.Now(); }
+  void EndExchange();
+  // Makes the current batch a part of this trace, if that is valid, in place of the call's.
+  void JoinTrace(std::string_view traceparent, std::string_view tracestate) {
+    batch_parent_ = TraceContext::Parse(traceparent, tracestate);
+  }
+
+  // Counts, logs and reports the end of the call, or of one request of a batch.
   void Record(const absl::Status& status, const Session* session = nullptr);
   // Converts the final status, and adds the trailers that go with it.
   grpc::Status ToGrpc(const absl::Status& status);
@@ -175,6 +187,7 @@ class Call : public std::enable_shared_from_this<Call> {
   std::unique_ptr<Event> NextEvent() ABSL_LOCKS_EXCLUDED(events_mutex_);
   void OnClient();
   void RecordRequest(const absl::Status& status, const RequestStats* stats, const Session* session);
+  void Report(const absl::Status& status, const Session* session);
 
   void Wake() ABSL_LOCKS_EXCLUDED(wake_mutex_);
 
@@ -197,6 +210,8 @@ class Call : public std::enable_shared_from_this<Call> {
   bool timing_ = false;
   bool cancelled_ = false;
   absl::Time deadline_ = absl::InfiniteFuture();
+  std::optional<absl::Time> start_;
+  std::optional<TraceContext> parent_, batch_parent_;
 
   absl::Mutex wake_mutex_;
   bool wake_pending_ ABSL_GUARDED_BY(wake_mutex_) = false;

@@ -15,7 +15,7 @@ void ExchangeCall::Start() {
   if (!repeats_) ++environment_.unanswered_calls;
   if (!Interruption().ok()) return;
   Read();
-  if (repeats_) return;
+  if (repeats_) return EndExchange();
   give_up_at_ = environment_.clock.Now() + environment_.limits.stall_timeout;
   SetTimer(environment_.unreserved_time, [this] {
     if (phase_ == Phase::kReceiving && !end_) {
@@ -41,6 +41,7 @@ void ExchangeCall::OnMessage(bool ok) {
     return;
   }
   ReleaseBuffers();
+  if (repeats_) BeginExchange();
   absl::Status status = Interruption();
   if (status.ok() && repeats_) status = Authenticate();  // Its token or CA may have been removed.
   if (status.ok()) status = Receive(message);
@@ -82,6 +83,7 @@ void ExchangeCall::Advance() {
 }
 
 void ExchangeCall::Send(const grpc::ByteBuffer& reply) {
+  EndExchange();
   phase_ = Phase::kSending;
   give_up_at_ = environment_.clock.Now() + environment_.limits.stall_timeout;
   if (!timing()) WatchForStall();

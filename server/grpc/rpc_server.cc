@@ -82,7 +82,8 @@ void Configure(grpc::ServerBuilder& builder, const RpcServer::Options& options) 
 class QueueServer final : public RpcServer {
  public:
   QueueServer(const Options& options, std::unique_ptr<Security> security, Scheduler& scheduler,
-              SavedContexts& saved, HandOver& hand_over, Metrics& metrics, const Clock& clock)
+              SavedContexts& saved, HandOver& hand_over, Metrics& metrics, CallReporter& reporter,
+              const Clock& clock)
       : options_(options),
         security_(std::move(security)),
         address_(options.listen),
@@ -91,6 +92,7 @@ class QueueServer final : public RpcServer {
                      .saved = saved,
                      .hand_over = hand_over,
                      .metrics = metrics,
+                     .reporter = reporter,
                      .clock = clock,
                      .security = *security_,
                      .limits = options.limits,
@@ -242,14 +244,12 @@ class QueueServer final : public RpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Create(const Options& options,
-                                                             Scheduler& scheduler,
-                                                             SavedContexts& saved,
-                                                             HandOver& hand_over, Metrics& metrics,
-                                                             const Clock& clock) {
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Create(
+    const Options& options, Scheduler& scheduler, SavedContexts& saved, HandOver& hand_over,
+    Metrics& metrics, CallReporter& reporter, const Clock& clock) {
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Security> security, Security::Create(options.security));
   auto server = std::make_unique<QueueServer>(options, std::move(security), scheduler, saved,
-                                              hand_over, metrics, clock);
+                                              hand_over, metrics, reporter, clock);
   ATTND_RETURN_IF_ERROR(server->Start());
   if (const auto warning = Security::ListenerWarning(options.security, options.listen)) {
     Log(LogLevel::kWarning, *warning);

@@ -19,6 +19,7 @@
 #include "server/security/security.h"
 #include "server/session/session.h"
 #include "server/store/hand_over.h"
+#include "server/traces/call_reporter.h"
 
 namespace attnd {
 
@@ -44,11 +45,9 @@ class RpcServer {
   };
 
   // Returns once the server listens. The arguments outlive the server.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Create(const Options& options,
-                                                           Scheduler& scheduler,
-                                                           SavedContexts& saved,
-                                                           HandOver& hand_over, Metrics& metrics,
-                                                           const Clock& clock);
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Create(
+      const Options& options, Scheduler& scheduler, SavedContexts& saved, HandOver& hand_over,
+      Metrics& metrics, CallReporter& reporter, const Clock& clock);
 
   // Ends the calls that are left with UNAVAILABLE, and waits for their running launches.
   virtual ~RpcServer() = default;

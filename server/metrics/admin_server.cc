@@ -38,6 +38,8 @@ MHD_Result Send(MHD_Connection* connection, unsigned code, std::string body,
   MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, "GET, HEAD");
   MHD_add_response_header(response, MHD_HTTP_HEADER_CONNECTION, "close");
   MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, type);
+  MHD_add_response_header(response, "Content-Security-Policy",
+                          "default-src 'none'; style-src 'unsafe-inline'");
   const MHD_Result queued = MHD_queue_response(connection, code, response);
   MHD_destroy_response(response);
   return queued;
@@ -58,12 +60,13 @@ struct AdminServer::Callbacks {
     const std::string_view method = verb;
     const std::string_view path = url;
     if (method != "GET" && method != "HEAD") return Send(connection, 405, "use GET\n");
+    if (path == "/") return Send(connection, 200, pages.status(), "text/html; charset=utf-8");
     if (path == "/healthz") return SendProbe(connection, pages.healthy());
     if (path == "/readyz") return SendProbe(connection, pages.ready());
     if (path == "/metrics") {
       return Send(connection, 200, pages.metrics(), "text/plain; version=0.0.4; charset=utf-8");
     }
-    return Send(connection, 404, "try /metrics, /healthz or /readyz\n");
+    return Send(connection, 404, "try /, /metrics, /healthz or /readyz\n");
   }
 
   static void Track(void* server, MHD_Connection* connection, void** /*state*/,

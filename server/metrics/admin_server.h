@@ -1,4 +1,4 @@
-// The HTTP port for operators: /metrics, /healthz and /readyz.
+// The HTTP port for operators: the status page, /metrics, /healthz and /readyz.
 #pragma once
 
 #include <functional>
@@ -21,6 +21,7 @@ class AdminServer {
  public:
   // These functions make the pages. The server's thread calls them until the server is destroyed.
   struct Pages {
+    std::function<std::string()> status;  // HTML.
     std::function<std::string()> metrics;
     // OK is answered with 200, and anything else with 503 and the message.
     std::function<absl::Status()> healthy;

@@ -7,10 +7,10 @@
 #include <prometheus/text_serializer.h>
 
 #include <array>
-#include <atomic>
 #include <map>
 #include <string_view>
 
+#include "absl/time/clock.h"
 #include "server/base/log.h"
 #include "server/base/refusal.h"
 #include "server/metrics/tenant_labels.h"
@@ -61,6 +61,13 @@ Gauge& DefineGauge(Registry& registry, const char* name, const char* help) {
   return Define(prometheus::BuildGauge(), registry, name, help).Add({});
 }
 
+Counter& DefineCounter(Registry& registry, const char* name, const char* help) {
+  return Define(prometheus::BuildCounter(), registry, name, help).Add({});
+}
+
+// Brings a counter up to a total that is kept elsewhere. Only one thread may do so at a time.
+void RaiseTo(Counter& counter, double total) { counter.Increment(total - counter.Value()); }
+
 struct Families {
   Registry registry;
   Family<Gauge>& build =
@@ -68,9 +75,28 @@ struct Families {
   Gauge& unusable_gpus = DefineGauge(registry, "attnd_unusable_gpus",
                                      "GPUs that are there, but that the server could not open.");
   Counter& dropped_lines =
-      Define(prometheus::BuildCounter(), registry, "attnd_dropped_log_lines_total",
-             "Log lines that were lost because stderr was read too slowly.")
-          .Add({});
+      DefineCounter(registry, "attnd_dropped_log_lines_total",
+                    "Log lines that were lost because stderr was read too slowly.");
+  Counter& cpu = DefineCounter(registry, "process_cpu_seconds_total",
+                               "The process's CPU time, in user and system mode.");
+  Gauge& resident = DefineGauge(registry, "process_resident_memory_bytes",
+                                "The host memory that the process holds.");
+  Gauge& virtual_memory =
+      DefineGauge(registry, "process_virtual_memory_bytes", "The process's address space.");
+  Gauge& start_time =
+      DefineGauge(registry, "process_start_time_seconds", "When the server started, in Unix time.");
+  Family<Gauge>& gpu_memory = Define(prometheus::BuildGauge(), registry, "attnd_gpu_memory_bytes",
+                                     "The size of a GPU's memory.");
+  Family<Gauge>& gpu_used =
+      Define(prometheus::BuildGauge(), registry, "attnd_gpu_memory_used_bytes",
+             "The part of a GPU's memory that all processes hold.");
+  Family<Gauge>& gpu_busy =
+      Define(prometheus::BuildGauge(), registry, "attnd_gpu_utilization_ratio",
+             "The share of the time in which a GPU ran a kernel of any process.");
+  Counter& slow_calls = DefineCounter(registry, "attnd_slow_calls_total",
+                                      "Calls that took --slow-call-time or longer.");
+  Family<Counter>& spans = Define(prometheus::BuildCounter(), registry, "attnd_spans_total",
+                                  "Spans for the collector of traces, by what became of them.");
   Family<Counter>& calls =
       Define(prometheus::BuildCounter(), registry, "attnd_requests_total",
              "Calls that have ended, or requests of a batch, by method and gRPC status.");
@@ -169,6 +195,20 @@ struct Families {
       {CacheEvent::kStoreFull, &store_failures.Add({{"reason", "full"}})},
       {CacheEvent::kStoreDamaged, &store_failures.Add({{"reason", "damaged"}})}};
 
+  const std::map<SpanFate, Counter*> span_fates = {
+      {SpanFate::kExported, &spans.Add({{"outcome", "exported"}})},
+      {SpanFate::kDropped, &spans.Add({{"outcome", "dropped"}})},
+      {SpanFate::kFailed, &spans.Add({{"outcome", "failed"}})}};
+
+  void SetLoad(const std::string& device, const DeviceLoad& load) {
+    const auto set = [&](Family<Gauge>& family, const auto& value) {
+      if (value) family.Add({{"device", device}}).Set(static_cast<double>(*value));
+    };
+    set(gpu_memory, load.memory_bytes);
+    set(gpu_used, load.used_memory_bytes);
+    set(gpu_busy, load.utilization);
+  }
+
   void SetPool(const std::string& device, const PoolUsage& pool) {
     const std::map<std::string, std::string> labels = {{"device", device}, {"pool", pool.name}};
     capacity.Add(labels).Set(static_cast<double>(pool.capacity_bytes));
@@ -226,7 +266,6 @@ struct Metrics::Series {
   Families all;
   std::map<std::string_view, Counter*> successes;  // By method.
   std::map<std::string, DeviceSeries> devices;
-  std::atomic<int64_t> dropped_lines = 0;  // As of the last scrape.
   TenantLabels tenant_labels;
   absl::Mutex mutex;
   std::map<std::string, TenantSeries> tenants ABSL_GUARDED_BY(mutex);  // By label.
@@ -236,6 +275,7 @@ Metrics::Metrics(std::span<const std::string> devices, int unusable_gpus)
     : series_(std::make_unique<Series>()) {
   Families& all = series_->all;
   all.unusable_gpus.Set(unusable_gpus);
+  all.start_time.Set(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   all.build.Add({{"version", ATTND_VERSION}}).Set(1);
   for (const auto& [why, label] : kRefusalLabels) all.refusals.Add({{"reason", label}});
   series_->Tenant("");
@@ -268,6 +308,16 @@ void Metrics::Count(CacheEvent event, int64_t amount) {
   series_->all.cache_events.at(event)->Increment(static_cast<double>(amount));
 }
 
+int64_t Metrics::Total(CacheEvent event) const {
+  return static_cast<int64_t>(series_->all.cache_events.at(event)->Value());
+}
+
+void Metrics::Count(SpanFate fate, int64_t spans) {
+  series_->all.span_fates.at(fate)->Increment(static_cast<double>(spans));
+}
+
+void Metrics::CountSlowCall() { series_->all.slow_calls.Increment(); }
+
 void Metrics::RecordResult(const RequestStats& stats, const std::string& identity) {
   const TenantSeries& tenant = series_->Tenant(identity);
   tenant.requests.Increment();
@@ -294,19 +344,20 @@ void Metrics::RecordLaunch(const std::string& device, int requests) {
   series_->devices.at(device).batch.Observe(requests);
 }
 
-std::string Metrics::Render(const PortSnapshot& port, const CacheSnapshot& caches,
-                            std::span<const DeviceSnapshot> snapshots) {
+std::string Metrics::Render(const ServerSnapshot& server) {
   Families& all = series_->all;
-  const int64_t dropped = DroppedLogLines();
-  all.dropped_lines.Increment(
-      static_cast<double>(dropped - series_->dropped_lines.exchange(dropped)));
+  const PortSnapshot& port = server.port;
+  const CacheSnapshot& caches = server.caches;
+  all.resident.Set(static_cast<double>(server.process.resident_bytes));
+  all.virtual_memory.Set(static_cast<double>(server.process.virtual_bytes));
   all.streams.Set(static_cast<double>(port.open_streams));
   all.stream_capacity.Set(static_cast<double>(port.stream_capacity));
   all.buffered.Set(static_cast<double>(port.buffered_bytes));
   all.buffer_capacity.Set(static_cast<double>(port.buffer_capacity_bytes));
   all.pooled_replies.Set(static_cast<double>(port.pooled_reply_bytes));
   all.regions.Set(static_cast<double>(port.region_bytes));
-  for (const DeviceSnapshot& snapshot : snapshots) {
+  for (const DeviceSnapshot& snapshot : server.devices) {
+    all.SetLoad(snapshot.device, snapshot.load);
     all.queue.Add({{"device", snapshot.device}}).Set(static_cast<double>(snapshot.queue_depth));
     all.caches.Add({{"device", snapshot.device}}).Set(static_cast<double>(snapshot.caches));
     for (const PoolUsage& pool : snapshot.pools) all.SetPool(snapshot.device, pool);
@@ -318,6 +369,8 @@ std::string Metrics::Render(const PortSnapshot& port, const CacheSnapshot& cache
     tenant_bytes[&series_->Tenant(identity)] += bytes;
   {
     const absl::MutexLock lock(&series_->mutex);
+    RaiseTo(all.dropped_lines, static_cast<double>(DroppedLogLines()));
+    RaiseTo(all.cpu, server.process.cpu_seconds);
     for (const auto& [label, tenant] : series_->tenants) {
       tenant.cache_bytes.Set(static_cast<double>(tenant_bytes[&tenant]));
     }

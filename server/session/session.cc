@@ -40,6 +40,7 @@ absl::Status Session::Begin(ParsedRequest request) {
 }
 
 bool Session::PollSteps() {
+  if (waiting_) pages_time_ = setup_.clock.Now() - start_;
   if (!error_.ok()) waiting_.reset();
   if (!waiting_) return false;
   std::optional<BegunSteps> steps = waiting_->steps.Take();

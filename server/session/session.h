@@ -78,6 +78,8 @@ class Session {
 
   // Returns whether the request's steps are waiting to begin.
   bool waits_for_steps() const { return waiting_ != nullptr; }
+  // Returns how long they have waited.
+  absl::Duration pages_time() const { return pages_time_; }
 
   const std::string& request_id() const { return setup_.request_id; }
   // The stats are complete once the final status is OK.
@@ -133,6 +135,7 @@ class Session {
   };
 
   std::unique_ptr<Waiting> waiting_;
+  absl::Duration pages_time_;
   RequestStats stats_;
   std::vector<absl::StatusOr<RequestStats>> parts_;
 };

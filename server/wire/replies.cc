@@ -68,6 +68,7 @@ void DescribeServer(const Scheduler& scheduler, const CacheStore& caches, int64_
   to.add_features(v1::FEATURE_CACHES);
   to.add_features(v1::FEATURE_BACKWARD);
   to.add_features(v1::FEATURE_BATCH_TIMEOUT);
+  to.add_features(v1::FEATURE_BATCH_TRACES);
   to.add_features(v1::FEATURE_CACHE_BATCHES);
   to.add_features(v1::FEATURE_STREAM_LANES);
   to.add_features(v1::FEATURE_LAYERS_DIFFER);

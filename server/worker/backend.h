@@ -17,6 +17,7 @@
 #include "attnd/kernels/copy.h"
 #include "attnd/kernels/fp8.h"
 #include "attnd/kernels/segment.h"
+#include "server/base/device_load.h"
 #include "server/memory/mapping.h"
 #include "server/memory/pool_usage.h"
 
@@ -116,6 +117,9 @@ class Backend {
 
   // Returns the usage of the pools that the backend keeps for itself.
   virtual std::vector<PoolUsage> pools() const = 0;
+
+  // Asks the driver, which may take a while.
+  virtual DeviceLoad MeasureLoad() const { return {}; }
 
   // These choose a segment's kernel. A segment that the device can't compute is INVALID_ARGUMENT.
   virtual absl::StatusOr<KernelPlan> Plan(const Segment& segment) const = 0;

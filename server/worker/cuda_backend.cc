@@ -14,6 +14,7 @@
 #include "server/memory/staging_pool.h"
 #include "server/worker/cuda_copies.h"
 #include "server/worker/cuda_ipc.h"
+#include "server/worker/gpu_utilization.h"
 
 namespace attnd {
 namespace {
@@ -111,6 +112,17 @@ class CudaBackend final : public Backend {
   }
   std::span<std::byte> mailbox() const override { return {parts_.mailbox.get(), kMailboxBytes}; }
   std::vector<PoolUsage> pools() const override { return {parts_.staging->usage()}; }
+
+  DeviceLoad MeasureLoad() const override {
+    DeviceLoad load = {.utilization = GpuUtilization(parts_.traits.uuid)};
+    size_t free = 0, total = 0;
+    if (UseDevice(parts_.device).ok() &&
+        CudaStatus(cudaMemGetInfo(&free, &total), "measuring the GPU's memory").ok()) {
+      load.memory_bytes = total;
+      load.used_memory_bytes = total - free;
+    }
+    return load;
+  }
 
   absl::StatusOr<Pin> PinMemory(std::span<std::byte> host) const override {
     ATTND_RETURN_IF_ERROR(UseDevice(parts_.device));

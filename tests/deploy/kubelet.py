@@ -54,20 +54,30 @@ def write_volumes(pod, secrets, root):
         (folder / "..next").replace(folder / "..data")
 
 
-def arguments(pod, root):
-    variables = environment(pod)
-    result = [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], x) for x in container(pod)["args"]]
+def arguments(pod, secrets, root):
+    variables = environment(pod, secrets)
+    result = [expanded(each, variables) for each in container(pod)["args"]]
     for mount in container(pod).get("volumeMounts", []):
         path = mount["mountPath"]
         result = [re.sub(f"(=|=file:){path}/", rf"\1{root}{path}/", each) for each in result]
     return result
 
 
-def environment(pod):
-    return {
-        each["name"]: each.get("value") or POD_FIELDS[each["valueFrom"]["fieldRef"]["fieldPath"]]
-        for each in container(pod).get("env", [])
-    }
+def environment(pod, secrets):
+    variables = {}
+    for each in container(pod).get("env", []):
+        if "value" in each:
+            value = expanded(each["value"], variables)
+        elif secret := each["valueFrom"].get("secretKeyRef"):
+            value = secrets[secret["name"]][secret["key"]]
+        else:
+            value = POD_FIELDS[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        variables[each["name"]] = value
+    return variables
+
+
+def expanded(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], text)
 
 
 @contextlib.contextmanager
@@ -77,7 +87,7 @@ def start_server(pod, secrets, root):
     ports = [each["containerPort"] for each in container(pod)["ports"]]
     addresses = dict(zip(ports, free_addresses(len(ports)), strict=True))
     command = ["attnd"]
-    for argument in arguments(pod, root):
+    for argument in arguments(pod, secrets, root):
         if listen := re.fullmatch(r"(--(?:admin-)?listen)=0\.0\.0\.0:(\d+)", argument):
             command.append(f"{listen[1]}={addresses[int(listen[2])]}")
         elif owner := re.fullmatch(r"(--advertise-address)=127\.0\.0\.1:(\d+)", argument):
@@ -87,7 +97,7 @@ def start_server(pod, secrets, root):
             command.append(argument)
 
     log = root / "attnd.log"
-    with daemon(*command, log=log, env=environment(pod)) as process:
+    with daemon(*command, log=log, env=environment(pod, secrets)) as process:
         wait_for("attnd", lambda: process.poll() is not None or "attnd ready " in log.read_text())
         if process.poll() is not None:
             raise CommandError(f"exit code {process.returncode}: {log.read_text()}")
@@ -99,6 +109,6 @@ def run_client(pod, secrets, root, server):
     write_volumes(pod, secrets, root)
     command = container(pod)["command"] + [
         re.sub(r"^--server=.*:(\d+)$", lambda m: f"--server={server.addresses[int(m[1])]}", each)
-        for each in arguments(pod, root)
+        for each in arguments(pod, secrets, root)
     ]
-    return run(*command, env=environment(pod))
+    return run(*command, env=environment(pod, secrets))

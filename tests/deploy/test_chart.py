@@ -69,7 +69,7 @@ def test_the_kubelet_waits_for_the_whole_drain():
 
 def test_a_pod_can_advertise_a_route_that_is_named_after_it(tmp_path):
     pod = server_pod(render("default", "advertiseAddress=$(POD_NAME).example.com:443"))
-    assert "--advertise-address=attnd-0.example.com:443" in arguments(pod, tmp_path)
+    assert "--advertise-address=attnd-0.example.com:443" in arguments(pod, {}, tmp_path)
 
 
 def test_the_autoscaler_has_the_targets_that_are_set():

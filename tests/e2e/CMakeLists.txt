@@ -6,7 +6,7 @@ attnd_test(
           backward_test.cc batching_test.cc cuda_ipc_test.cc gpu.cc operations_test.cc
           replicas_test.cc requests.cc saved_test.cc scale_test.cc security_test.cc server.cc wire_test.cc
           cache_accuracy_test.cc cache_cases.cc cache_client_test.cc cache_owner_test.cc
-          cache_batch_test.cc sparse_test.cc
+          cache_batch_test.cc sparse_test.cc traces_test.cc
           cache_pages_test.cc relay.cc sharded_cache_test.cc time_limits_test.cc transport_test.cc
   LIBRARIES attnd::client attnd::proto attnd_bench_process attnd_cli_tensor_io
             attnd_test_certificates attnd_test_support

@@ -8,7 +8,7 @@ attnd_test(server_test
           job/job_test.cc memory/memory_test.cc regions/gpu_region_test.cc regions/region_test.cc
           scheduler/batcher_test.cc scheduler/overload_test.cc
           session/cache_batch_test.cc session/lanes_test.cc base/spinner_test.cc
-          grpc/queue_waiter_test.cc
+          grpc/queue_waiter_test.cc metrics/recent_calls_test.cc traces/traces_test.cc
           session/stream_session_test.cc support/fakes.cc
           wire/payloads_test.cc wire/wire_test.cc worker/backend_test.cc
   LIBRARIES attnd_bench_process attnd_server attnd_test_certificates attnd_test_support)

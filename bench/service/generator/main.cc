@@ -33,6 +33,7 @@ ABSL_FLAG(int, caches, 1, "For client, with --decode or --prompt: the caches of 
 ABSL_FLAG(bool, forks, false, "Make those caches forks of one");
 ABSL_FLAG(bool, singly, false, "Send a request for each cache, not one for the batch");
 ABSL_FLAG(double, pause_us, 0, "For one client: keep busy for this long before each request");
+ABSL_FLAG(std::string, traceparent, "", "For client: the span that each call joins");
 ABSL_FLAG(std::string, address, "", "The server's HOST:PORT");
 ABSL_FLAG(int, clients, 1, "How many clients to set up");
 ABSL_FLAG(bool, decode, false, "Keep all keys but the last on the server");
@@ -100,6 +101,8 @@ CallerFactory FactoryFor(const std::string& protocol, const Inputs& inputs,
   if ((use.caches > 1 || use.prompt) && protocol != "client")
     Die("--caches, --prompt: expected --protocol=client");
   if (protocol == "client") {
+    static const client::TraceContext kTrace = {absl::GetFlag(FLAGS_traceparent)};
+    if (!kTrace.traceparent.empty()) client::SetTraceSource([] { return kTrace; });
     return [&, address, use](const auto&) { return ClientCaller(address, use, inputs, queue); };
   }
   if (protocol == "spread_echo") {

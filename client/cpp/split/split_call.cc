@@ -26,7 +26,7 @@ void FaultInTurn([[maybe_unused]] std::span<std::byte> fresh, [[maybe_unused]] s
 absl::StatusOr<Reply> SendSplit(const WireRequest& request, const Problem& problem,
                                 std::span<const Part> parts,
                                 std::span<Connection* const> connections, ThreadPool& threads,
-                                const CallOptions& options, absl::Time end) {
+                                const CallOptions& options, const Deadline& whole) {
   Reply result = {.transport = Transport::kStream, .parts = static_cast<int>(parts.size())};
   for (const Output& output : request.outputs) {
     ATTND_ASSIGN_OR_RETURN(result.tensors.emplace_back(),
@@ -42,8 +42,8 @@ absl::StatusOr<Reply> SendSplit(const WireRequest& request, const Problem& probl
     };
   }
   std::stop_source failed;
-  const std::stop_callback forward(options.stop, [&] { failed.request_stop(); });
-  const Deadline deadline = {end, failed.get_token()};
+  const std::stop_callback forward(whole.stop, [&] { failed.request_stop(); });
+  const Deadline deadline = {whole.time, failed.get_token(), whole.trace};
   CallOptions streamed = options;
   streamed.transport = Transport::kStream;
 

@@ -90,8 +90,13 @@ bool Link::CannotConnect() const {
   return channel_->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
 }
 
-void Link::Prepare(grpc::ClientContext& context, absl::Time deadline) const {
-  if (deadline != absl::InfiniteFuture()) context.set_deadline(absl::ToChronoTime(deadline));
+void Link::Prepare(grpc::ClientContext& context, const Deadline& deadline) const {
+  if (deadline.time != absl::InfiniteFuture()) {
+    context.set_deadline(absl::ToChronoTime(deadline.time));
+  }
+  const auto& [traceparent, tracestate] = deadline.trace;
+  if (!traceparent.empty()) context.AddMetadata("traceparent", traceparent);
+  if (!tracestate.empty()) context.AddMetadata("tracestate", tracestate);
   if (!credentials_.token.empty()) {
     context.AddMetadata("authorization", "Bearer " + credentials_.token);
   }
@@ -102,7 +107,7 @@ Outcome Link::Call(const Deadline& deadline,
   const auto owner = std::make_shared<SharedContext>();
   SharedContext& context = *owner;
   AwaitReconnection(deadline.time);
-  Prepare(context, deadline.time);
+  Prepare(context, deadline);
   const std::stop_callback cancel(deadline.stop, [&] { context.TryCancel(); });
   Outcome outcome = call(*this, context);
   if (absl::IsResourceExhausted(outcome.status)) outcome.pushback = Pushback(context);

@@ -43,8 +43,8 @@ class Link {
   // fail at once.
   void AwaitReconnection(absl::Time deadline) const;
 
-  // Gives `context` the deadline and the token for one call.
-  void Prepare(grpc::ClientContext& context, absl::Time deadline) const;
+  // Gives `context` the deadline, the trace and the token for one call.
+  void Prepare(grpc::ClientContext& context, const Deadline& deadline) const;
 
   // Makes one gRPC call: runs `call` with a context that is ready for it.
   Outcome Call(const Deadline& deadline,

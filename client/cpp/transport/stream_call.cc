@@ -169,7 +169,7 @@ class StreamWithLanes {
     if (download_.lane_key().empty()) return;
     const auto owner = std::make_shared<SharedContext>();
     SharedContext& context = *owner;
-    link->Prepare(context, deadline_.time);
+    link->Prepare(context, deadline_);
     std::atomic<bool> joined = false;
     const std::stop_callback cancel(failed_.get_token(), [&] { context.TryCancel(); });
     const std::stop_callback too_late(finished_.get_token(), [&] {

@@ -10,15 +10,21 @@
 
 namespace attnd::client {
 
-// Says when the caller gives up: at a time, or when a stop is requested.
+// Returns the trace of a call that starts now on this thread, as far as it can be sent.
+TraceContext TraceOf(const CallOptions& options);
+
+// Says when the caller gives up: at a time, or when a stop is requested. It goes with a call to
+// each of its attempts and threads, and so it also carries the call's trace.
 struct Deadline {
   absl::Time time = absl::InfiniteFuture();
   std::stop_token stop;
+  TraceContext trace;
 
   // Returns the deadline of a call that starts now.
   static Deadline Of(const CallOptions& options, absl::Duration clients_timeout) {
     const bool has_own = options.timeout != absl::InfiniteDuration();
-    return {absl::Now() + (has_own ? options.timeout : clients_timeout), options.stop};
+    return {absl::Now() + (has_own ? options.timeout : clients_timeout), options.stop,
+            TraceOf(options)};
   }
 
   // Fails once the caller has given up. The messages are the ones that gRPC uses.

@@ -15,7 +15,7 @@ from attnd.transport._call_error import CallError
 from attnd.transport._connection import Connection
 from attnd.transport._lanes import LanedStream
 from attnd.transport._link import Link
-from attnd.v1.attention_pb2 import FEATURE_BATCH_TIMEOUT, AttendResponse, GetServerInfoResponse
+from attnd.v1.attention_pb2 import AttendResponse, GetServerInfoResponse
 from attnd.wire import _framing, _reply
 from attnd.wire._reply import Reply
 from attnd.wire._request import WireRequest
@@ -78,8 +78,8 @@ async def _on_batch_stream(
     deadline: Deadline,
 ) -> AttendResponse:
     direct = connection.direct
-    direct.takes_timeouts = FEATURE_BATCH_TIMEOUT in offer.features
     if direct.boot_id != offer.boot_id:  # Only that server has the regions.
+        direct.note_features(offer)
         direct.boot_id = offer.boot_id
         direct.close_idle()
     direct.tend_idle()  # Nothing else does, so the server may have closed them.

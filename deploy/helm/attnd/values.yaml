@@ -34,6 +34,8 @@ flags:
   # Each tenant's quotas: for its caches on one pod, and for its saved contexts.
   # tenant-cache-bytes: 32GiB
   # tenant-saved-bytes: 512GiB
+  # A call that takes this long is logged, with its stages.
+  # slow-call-time: 1s
   log-format: json
   max-buffer-bytes: 2GiB
   max-message-bytes: 64MiB
@@ -133,9 +135,21 @@ networkPolicy:
     - podSelector: {}
   # Peers that may read the admin port. The kubelet's probes need no entry.
   scrapers: []
-  # NetworkPolicy egress rules. Default: none, or with store.s3 the ports of DNS and of the endpoint,
-  # at any address.
+  # NetworkPolicy egress rules. Default: none. With store.s3 or traces.endpoint, the default is the
+  # ports of DNS and of those endpoints, at any address.
   egress: []
+
+# Exports a span for each call: see docs/reference/traces.md. Other OTEL_ variables go in extraEnv.
+traces:
+  # A collector of OTLP, such as http://otel-collector.monitoring:4318. Turns on traces.
+  endpoint: ""
+  # http/protobuf or grpc.
+  protocol: http/protobuf
+  # A call that names its caller's trace has a span if the caller samples that trace. This share of
+  # the other calls, from 0 to 1, gets a trace of its own.
+  ratio: 0
+  # Holds "headers", such as authorization=Bearer%20TOKEN. A pod reads it when it starts.
+  headersSecretName: ""
 
 # Needs the Prometheus Operator.
 serviceMonitor:

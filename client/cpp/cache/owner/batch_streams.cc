@@ -9,7 +9,7 @@ namespace attnd::client {
 class BatchStreams::OpenStream {
  public:
   explicit OpenStream(std::shared_ptr<const Link> link) : link_(std::move(link)) {
-    link_->Prepare(context_, absl::InfiniteFuture());
+    link_->Prepare(context_, Deadline());
     context_.set_initial_metadata_corked(true);  // It leaves with the first message.
     call_ = grpc::GenericStub(link_->channel())
                 .PrepareCall(&context_, "/attnd.v1.AttentionService/BatchStream", &queue_);

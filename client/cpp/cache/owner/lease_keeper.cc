@@ -27,7 +27,7 @@ absl::Duration RenewalPeriod(absl::Duration lease) {
 struct LeaseKeeper::Renewal {
   void Start(grpc::CompletionQueue& queue) {
     link = owner->connection().link();
-    link->Prepare(context, deadline);
+    link->Prepare(context, {deadline});
     context.set_wait_for_ready(true);  // Waiting is also what moves a new connection along.
     call = link->stub().AsyncRenewCaches(&context, request, &queue);
     call->Finish(&response, &status, this);

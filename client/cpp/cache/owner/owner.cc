@@ -32,7 +32,8 @@ absl::StatusOr<std::shared_ptr<Owner>> Pin(Connection& origin, const NewCache& m
     for (int tries = last ? kTriesThroughBalancer : 1; tries > 0 && info.ok(); --tries) {
       auto connection = std::make_unique<Connection>(route, origin, made.credentials);
       info = connection->GetServerInfo(
-          {std::min(deadline.time, absl::Now() + timeout), deadline.stop}, /*first=*/true);
+          {std::min(deadline.time, absl::Now() + timeout), deadline.stop, deadline.trace},
+          /*first=*/true);
       if (info.ok() && info->boot_id == cache.boot_id()) {
         return std::make_shared<Owner>(std::move(connection), *info);
       }
@@ -93,6 +94,7 @@ bool Place::MayHaveMoved(const absl::Status& status) const {
 Owner::Owner(std::unique_ptr<Connection> connection, const ServerInfo& server)
     : connection_(std::move(connection)),
       takes_timeouts_(std::ranges::count(server.features, "batch_timeout") > 0),
+      takes_traces_(std::ranges::count(server.features, "batch_traces") > 0),
       takes_batches_(std::ranges::count(server.features, "cache_batches") > 0),
       takes_lanes_(std::ranges::count(server.features, "stream_lanes") > 0),
       hands_over_(std::ranges::count(server.features, "store") > 0),
@@ -142,6 +144,10 @@ Outcome Owner::TryTogether(const std::shared_ptr<const Link>& link,
   const double seconds = absl::ToDoubleSeconds(deadline.time - absl::Now());
   if (takes_timeouts_ && seconds <= kLongestSeconds) {
     message.set_timeout_seconds(std::max(seconds, 1e-9));  // 0 would mean no limit.
+  }
+  if (takes_traces_ && !deadline.trace.traceparent.empty()) {
+    message.set_traceparent(deadline.trace.traceparent);
+    message.set_tracestate(deadline.trace.tracestate);
   }
   grpc::ByteBuffer bytes;
   Outcome outcome = streams_.RoundTrip(link, payloads.Join(message), bytes, deadline, trip.reuse);

@@ -94,7 +94,7 @@ class Owner {
                       const CallOptions& options, const Deadline& deadline, BatchAttempt& trip);
 
   const std::unique_ptr<Connection> connection_;
-  const bool takes_timeouts_, takes_batches_, takes_lanes_;
+  const bool takes_timeouts_, takes_traces_, takes_batches_, takes_lanes_;
   const bool hands_over_;
   const int64_t message_bytes_;
   BatchStreams streams_;

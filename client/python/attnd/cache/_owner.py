@@ -18,7 +18,6 @@ from attnd.transport._credentials import Credentials, Source
 from attnd.transport._runtime import Lock, holding
 from attnd.v1.attention_pb2 import (
     DEVICE_KIND_CUDA,
-    FEATURE_BATCH_TIMEOUT,
     FEATURE_CACHE_BATCHES,
     FEATURE_STORE,
     FEATURE_STREAM_LANES,
@@ -46,7 +45,7 @@ class Owner:
         self.placers = placers
         self.direct = connection.direct
         self.direct.boot_id = info.boot_id
-        self.direct.takes_timeouts = FEATURE_BATCH_TIMEOUT in info.features
+        self.direct.note_features(info)
         self.hands_over = FEATURE_STORE in info.features
         if self.hands_over:
             connection.fail_fast()  # Asking another replica for the cache beats retrying here.

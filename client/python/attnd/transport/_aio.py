@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -230,7 +231,7 @@ class AioRuntime:
         return _Queue()
 
     def spawn(self, job: Job[None]) -> None:
-        _spawn(job)
+        contextvars.Context().run(_spawn, job)
 
     async def gather(self, jobs: Sequence[Job[T]]) -> list[T | Error]:
         if len(jobs) == 1:  # Saves a task.

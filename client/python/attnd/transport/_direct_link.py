@@ -17,6 +17,7 @@ import grpc
 
 from attnd._deadline import Deadline
 from attnd._errors import Error, malformed_reply
+from attnd.transport import _trace
 from attnd.transport._call_error import BrokenStreamError, CallError, timed_out
 from attnd.transport._http2 import Http2Client, Sink
 from attnd.transport._link import KEEPALIVE_SECONDS, SERVICE, Link
@@ -47,7 +48,7 @@ class DirectLink:
         self.link = link
         self._endpoint = endpoint
         scheme = "http" if link.route.server_name is None else "https"
-        self._http = Http2Client(scheme, link.route.authority, link.metadata())
+        self._http = Http2Client(scheme, link.route.authority, link.authorization())
         self._heard_at = time.monotonic()
         self._pinged_at: float | None = None
         self._closing = threading.Lock()  # Keeps interrupt() from a descriptor's next owner.
@@ -82,7 +83,11 @@ class DirectLink:
         return _framing.joined(pieces)
 
     def start_call(self, method: str, deadline: Deadline) -> None:
-        self._http.start_call(SERVICE + method, deadline.seconds_left())
+        self._http.start_call(SERVICE + method, deadline.seconds_left(), _trace.metadata())
+
+    def start_batch_stream(self) -> None:
+        """The stream outlives its caller's deadline and trace, so each batch names its own."""
+        self._http.start_call(SERVICE + "BatchStream", None)
 
     def offer_messages(self, sink: Sink) -> None:
         """Lets `sink` take the call's large messages, which receive() then doesn't return."""

@@ -13,11 +13,17 @@ import grpc
 
 from attnd._deadline import NEVER, Deadline
 from attnd._errors import closed
+from attnd.transport import _trace
 from attnd.transport._call_error import CallError, timed_out
 from attnd.transport._direct_link import DirectLink
 from attnd.transport._link import KEEPALIVE_SECONDS, Link
 from attnd.transport._route import Endpoint
 from attnd.transport._runtime import Runtime
+from attnd.v1.attention_pb2 import (
+    FEATURE_BATCH_TIMEOUT,
+    FEATURE_BATCH_TRACES,
+    GetServerInfoResponse,
+)
 from attnd.wire import _framing
 from attnd.wire._framing import Message
 
@@ -70,11 +76,12 @@ class DirectLinks:
     Attributes:
         boot_id: Of the server that the links must reach, if any.
         takes_timeouts: Whether that server takes a batch's deadline from its message.
+        takes_traces: Whether it takes a batch's trace from there.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self.boot_id: str | None = None
-        self.takes_timeouts = False
+        self.takes_timeouts = self.takes_traces = False
         self._runtime = runtime
         self._closed = False
         self._lock = threading.Lock()  # Guards the links.
@@ -85,6 +92,10 @@ class DirectLinks:
         self._owners_endpoint: Endpoint | None = None
         self._paused: tuple[Link | None, float] = None, 0.0  # No search on this link until then.
         _every.add(self)
+
+    def note_features(self, server: GetServerInfoResponse) -> None:
+        self.takes_timeouts = FEATURE_BATCH_TIMEOUT in server.features
+        self.takes_traces = FEATURE_BATCH_TRACES in server.features
 
     async def exchange(
         self,
@@ -106,6 +117,8 @@ class DirectLinks:
         try:
             if deadline is not NEVER:
                 batch = _framing.with_timeout(batch, deadline.seconds_left())
+            if self.takes_traces and (trace := _trace.current()):
+                batch = [*batch[0], trace.batch_fields], batch[1] + len(trace.batch_fields)
             direct.send(batch)
             if (payloads := await direct.receive(deadline, None, meanwhile)) is None:
                 raise CallError(grpc.StatusCode.UNAVAILABLE, "the server ended the stream")
@@ -217,7 +230,7 @@ class DirectLinks:
                 return None
             self._with_batch_streams.add(direct)
         try:
-            direct.start_call("BatchStream", NEVER)
+            direct.start_batch_stream()
         except BaseException:
             self.discard(direct)
             raise

@@ -138,9 +138,9 @@ class Http2Client:
         self._room: memoryview | None = None  # For its missing bytes, if they are many.
         self._when_whole: Callable[[], None] | None = None  # Is set together with the room.
 
-    def start_call(self, path: str, seconds: float | None) -> None:
-        """Starts a call with a time limit, once the last has ended."""
-        headers = [*self._target, (":path", path), *self._headers]
+    def start_call(self, path: str, seconds: float | None, metadata: Metadata = ()) -> None:
+        """Starts a call with a time limit and metadata of its own, once the last has ended."""
+        headers = [*self._target, (":path", path), *self._headers, *metadata]
         if seconds is not None:
             headers.append(("grpc-timeout", _timeout_header(seconds)))
         try:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import grpc
 
 from attnd._deadline import Deadline
-from attnd.transport import _address
+from attnd.transport import _address, _trace
 from attnd.transport._credentials import Credentials, Tls
 from attnd.transport._route import Route
 from attnd.transport._runtime import Channel, Metadata, Runtime, Stream
@@ -94,5 +94,9 @@ class Link:
         return dataclasses.replace(self.credentials, token=credentials.token) == credentials
 
     def metadata(self) -> Metadata:
+        """Returns the metadata of a call that starts now."""
+        return self.authorization() + _trace.metadata()
+
+    def authorization(self) -> Metadata:
         token = self.credentials.token
         return (("authorization", f"Bearer {token}"),) if token else ()

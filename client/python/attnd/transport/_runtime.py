@@ -87,7 +87,7 @@ class Runtime(Protocol):
     def queue(self) -> Queue: ...
 
     def spawn(self, job: Job[None]) -> None:
-        """Runs `job` in the background."""
+        """Runs `job` in the background. It is no part of the caller's trace."""
 
     async def gather(self, jobs: Sequence[Job[T]]) -> list[T | Error]:
         """Runs the jobs side by side, each to its result or its Error."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import os
 import queue
 import threading
@@ -18,13 +20,16 @@ if hasattr(os, "register_at_fork"):
 
 
 def start(work: _Work) -> None:
-    """Runs `work` at once on another thread. An executor's would hold up the interpreter's exit."""
+    """Runs `work` at once on another thread. An executor's would hold up the interpreter's exit.
+
+    The work sees the caller's context variables, and so its span.
+    """
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="attnd", daemon=True).start()
-    inbox.put(work)
+    inbox.put(functools.partial(contextvars.copy_context().run, work))
 
 
 def _serve(inbox: queue.SimpleQueue[_Work]) -> None:

@@ -17,6 +17,7 @@ DEVICE_KIND_CUDA: DeviceKind
 DEVICE_KIND_UNSPECIFIED: DeviceKind
 FEATURE_BACKWARD: Feature
 FEATURE_BATCH_TIMEOUT: Feature
+FEATURE_BATCH_TRACES: Feature
 FEATURE_BIAS_AND_LSE_GRADIENTS: Feature
 FEATURE_CACHES: Feature
 FEATURE_CACHE_BATCHES: Feature
@@ -123,12 +124,16 @@ class AttendStreamResponse(_message.Message):
     def __init__(self, accepted: _Optional[_Union[AttendStreamResponse.Accepted, _Mapping]] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ..., stats: _Optional[_Union[_stats_pb2.Stats, _Mapping]] = ...) -> None: ...
 
 class BatchRequest(_message.Message):
-    __slots__ = ["requests", "timeout_seconds"]
+    __slots__ = ["requests", "timeout_seconds", "traceparent", "tracestate"]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[AttendRequest]
     timeout_seconds: float
-    def __init__(self, requests: _Optional[_Iterable[_Union[AttendRequest, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    traceparent: str
+    tracestate: str
+    def __init__(self, requests: _Optional[_Iterable[_Union[AttendRequest, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class BatchResponse(_message.Message):
     __slots__ = ["results"]
@@ -151,12 +156,16 @@ class BatchResult(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., retry_delay_ms: _Optional[int] = ..., response: _Optional[_Union[AttendResponse, _Mapping]] = ..., error_info: _Optional[_Union[_error_pb2.ErrorInfo, _Mapping]] = ...) -> None: ...
 
 class BatchStreamRequest(_message.Message):
-    __slots__ = ["requests", "timeout_seconds"]
+    __slots__ = ["requests", "timeout_seconds", "traceparent", "tracestate"]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[AttendRequest]
     timeout_seconds: float
-    def __init__(self, requests: _Optional[_Iterable[_Union[AttendRequest, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    traceparent: str
+    tracestate: str
+    def __init__(self, requests: _Optional[_Iterable[_Union[AttendRequest, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class BatchStreamResponse(_message.Message):
     __slots__ = ["results"]

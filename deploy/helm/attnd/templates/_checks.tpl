@@ -13,6 +13,7 @@
 {{- end }}
 {{- end }}
 {{- include "attnd.checkStore" . }}
+{{- include "attnd.checkTraces" . }}
 {{- if and .Values.tls.clientCaSecretName (not .Values.tls.secretName) }}
 {{- fail "tls.clientCaSecretName needs tls.secretName" }}
 {{- end }}

@@ -107,3 +107,9 @@ There is no subPath, since the kubelet never updates one. Any user that mounts o
 - {name: {{ $name }}, mountPath: /etc/attnd/{{ $name }}, readOnly: true}
 {{- end }}
 {{- end }}
+
+{{/* The port of a URL. An empty one stands for HTTPS. */}}
+{{- define "attnd.portOf" -}}
+{{- $url := urlParse . }}
+{{- regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default (ternary 80 443 (eq $url.scheme "http")) }}
+{{- end }}

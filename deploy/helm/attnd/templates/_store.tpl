@@ -34,12 +34,6 @@ no `store`, so every value is read with `dig`.
 {{- end }}
 {{- end }}
 
-{{/* The port of the S3 endpoint. */}}
-{{- define "attnd.storePort" -}}
-{{- $endpoint := urlParse (dig "store" "s3" "endpoint" "" .Values.AsMap) }}
-{{- regexFind ":[0-9]+$" $endpoint.host | trimPrefix ":" | default (ternary 80 443 (eq $endpoint.scheme "http")) }}
-{{- end }}
-
 {{/*
 The value of --cache-drain-time. With a store, it is long enough to write full pools there. A GPU's
 pool that is left at its default counts as half of 80 GiB.

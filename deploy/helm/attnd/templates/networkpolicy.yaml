@@ -1,4 +1,6 @@
 {{- if .Values.networkPolicy.enabled -}}
+{{- $hasS3 := dig "store" "s3" "url" "" .Values.AsMap -}}
+{{- $collector := include "attnd.tracesEndpoint" . -}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -7,17 +9,22 @@ spec:
   podSelector:
     matchLabels:
       {{- include "attnd.serverLabels" . | nindent 6 }}
-  # The server opens no connection, except to S3.
+  # The server opens no connection, except to S3 and to a collector of traces.
   policyTypes: [Ingress, Egress]
   {{- if .Values.networkPolicy.egress }}
   egress:
     {{- toYaml .Values.networkPolicy.egress | nindent 4 }}
-  {{- else if dig "store" "s3" "url" "" .Values.AsMap }}
+  {{- else if or $hasS3 $collector }}
   egress:
     - ports:
         - {port: 53, protocol: UDP}
         - {port: 53, protocol: TCP}
-        - {port: {{ include "attnd.storePort" . }}, protocol: TCP}
+        {{- if $hasS3 }}
+        - {port: {{ include "attnd.portOf" (dig "store" "s3" "endpoint" "" .Values.AsMap) }}, protocol: TCP}
+        {{- end }}
+        {{- with $collector }}
+        - {port: {{ include "attnd.portOf" . }}, protocol: TCP}
+        {{- end }}
   {{- end }}
   {{- /* No rule may have an empty "from", which would admit everyone. */}}
   ingress:

@@ -74,6 +74,9 @@ spec:
             {{- with include "attnd.storeEnv" . | trim }}
             {{- nindent 12 . }}
             {{- end }}
+            {{- with include "attnd.tracesEnv" . | trim }}
+            {{- nindent 12 . }}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -23,6 +23,7 @@
 #include "attnd/client/errors.h"
 #include "attnd/client/reports.h"
 #include "attnd/client/tensor.h"
+#include "attnd/client/trace.h"
 #include "attnd/kernels/backward_problem.h"
 #include "attnd/kernels/problem.h"
 
@@ -152,6 +153,8 @@ struct CallOptions {
   // A call with a tensor on a GPU first waits for this stream: the one that writes its inputs, or
   // still uses the memory of its outputs. Null is CUDA's legacy default stream.
   CUstream_st* cuda_stream = nullptr;
+  // The span that the server's span for this call joins. By default, SetTraceSource() finds it.
+  TraceContext trace;
 };
 
 // Says how a client uses TLS. The files are PEM.
@@ -261,7 +264,7 @@ class Client {
   // in place, whole or in part. It may outlive the client. Needs ClientOptions::shared_memory.
   absl::StatusOr<Tensor> AllocateShared(TensorSpec spec) const;
 
-  // The remaining calls use only `timeout` and `stop` of their `options`.
+  // The remaining calls use only `timeout`, `stop` and `trace` of their `options`.
   //
   // Makes an empty cache on the next replica that takes one.
   absl::StatusOr<Cache> CreateCache(const CacheOptions& cache,

@@ -1,0 +1,14 @@
+"""Reads a server's admin port."""
+
+import urllib.request
+
+
+def page(server, path):
+    with urllib.request.urlopen(f"http://{server.admin_address}{path}") as reply:
+        return reply.read().decode()
+
+
+def metrics(server):
+    """Returns the value of each series."""
+    lines = (line for line in page(server, "/metrics").splitlines() if not line.startswith("#"))
+    return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
