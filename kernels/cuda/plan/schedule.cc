@@ -134,7 +134,11 @@ double TileTime(const Kernel& kernel) {
                                                          : 2.5e6;
   // With smaller head dims the softmax sets the pace.
   const int32_t depth = Max(160, kernel.head_dim + kernel.value_dim);
-  return 2.0 * kernel.tile_rows * kernel.tile_keys * depth * kernel.resident_blocks / flops;
+  const double time =
+      2.0 * kernel.tile_rows * kernel.tile_keys * depth * kernel.resident_blocks / flops;
+  // With key indices, a block makes one trip to a busy memory for each tile, however small that is.
+  constexpr double kTripTime = 3;
+  return kernel.variant == Variant::kIndexed ? std::max(time, kTripTime) : time;
 }
 
 // An Estimate gives the time and the memory that a launch takes. It assumes that each run has

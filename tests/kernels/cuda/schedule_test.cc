@@ -100,6 +100,19 @@ TEST(Runs, AreNodesOfTheOneTreeAndABlockFoldsThemInItsOrder) {
   }
 }
 
+TEST(Runs, OfKeyIndicesFillTheGpuAndVisitOnlyTheLists) {
+  for (const int64_t batch : {16, 32, 64, 128}) {
+    ProblemSpec spec = test::MakeSpec({DType::kBFloat16, batch, 1, 131072, 32, 8, 128});
+    spec.key_indices = TensorSpec{DType::kInt32, {batch, 1, 8, 2048}};
+    const Segment segment = Problem::Create(spec)->Segments(PlaceholderBuffers()).at(0);
+    const Kernel& kernel = KernelFor(segment);
+    const Schedule schedule = ScheduleOnH100({segment});
+    EXPECT_GT(schedule.blocks, 0.9 * kH100.multiprocessors * kernel.resident_blocks) << batch;
+    const Splits& splits = schedule.plans.at(0).splits;
+    EXPECT_EQ(splits.count * splits.tiles * kernel.tile_keys, 2048) << batch;
+  }
+}
+
 TEST(Splits, CoverEachVisitedTileOnceAndFollowFromOneSequence) {
   test::Random random(1);
   for (int i = 0; i < 300; ++i) {
