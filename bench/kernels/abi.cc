@@ -51,7 +51,7 @@ struct Call {
   int64_t causal, window_left;
   double softcap;
   const int64_t* cu_seqlens;  // This is null, or has batch + 1 entries for both q and k.
-  const void *q, *k, *v;
+  const void *q, *k, *v;      // Where v equals k, it is the first columns of k.
   void* out;
   float* lse;
   // The table is [batch, pages of a sequence], or null. With a table, k and v point into a pool of
@@ -93,6 +93,10 @@ absl::StatusOr<Problem> MakeProblem(const Call& call) {
                       .key_ranges = call.key_ranges.Spec(),
                       .block_mask = call.block_mask.Spec(),
                       .key_indices = call.key_indices.Spec()};
+  if (call.v == call.k) {
+    spec.v = {};
+    spec.options.value_dim = call.value_dim;
+  }
   if (call.cu_seqlens != nullptr) {
     spec.options.cu_seqlens_q.assign(call.cu_seqlens, call.cu_seqlens + call.batch + 1);
     spec.options.cu_seqlens_k = spec.options.cu_seqlens_q;

@@ -106,20 +106,26 @@ def _quantized(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (x / scales).to(torch.float8_e4m3fn), scales
 
 
+def lies_in(v: torch.Tensor, k: torch.Tensor) -> bool:
+    """Returns whether v is a view of k's first columns, as in latent attention."""
+    return bool(v.data_ptr() == k.data_ptr() and v.stride() == k.stride())
+
+
 def _shuffled_pages(
     k: torch.Tensor, v: torch.Tensor, forks: Forks | None, fp8: bool
 ) -> dict[str, torch.Tensor]:
     """Copies k and v to pages as the server lays them out: k, then v, then any scales."""
     pages = k.shape[0] * k.shape[1] // _PAGE_TOKENS
     order = torch.randperm(pages, device=k.device)
-    parts = [k, v]
+    parts = [k] if lies_in(v, k) else [k, v]
     if fp8:
         (k_codes, k_scales), (v_codes, v_scales) = _quantized(k), _quantized(v)
         parts = [k_codes, v_codes, k_scales, v_scales]
     parts = [part.view(pages, -1).view(torch.uint8) for part in parts]
     pool = torch.cat(parts, dim=1)[order]
     table = (order.argsort() * (pool[0].nbytes // _PAGE_STRIDE_BYTES)).int().view(len(k), -1)
-    tensors = {"k": pool, "v": pool[:, parts[0].shape[1] :], "page_table": table}
+    values = pool if lies_in(v, k) else pool[:, parts[0].shape[1] :]
+    tensors = {"k": pool, "v": values, "page_table": table}
     if fp8:
         tensors["page_scales"] = tensors["v"][:, parts[1].shape[1] :]
     if forks:
@@ -160,8 +166,8 @@ def prepare(
     With `fp8` the pages are FP8, or else all three tensors are.
     `patterns` may hold key_ranges, key_indices, and a block_mask with blocks of 128.
     """
-    if not all(tensor.is_contiguous() for tensor in (q, k, v)):
-        raise ValueError("q, k and v must be contiguous")
+    if not (q.is_contiguous() and k.is_contiguous() and (v.is_contiguous() or lies_in(v, k))):
+        raise ValueError("q, k and v must be contiguous, unless v is k's first columns")
     out = q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     scratch_bytes = _SCRATCH_BYTES + (0 if dout is None else 8 * q.numel())

@@ -39,6 +39,7 @@ class Cell:
     backward: bool = False
     fp8: Literal["pages", "request"] | None = None
     patterns: Callable[["Cell"], dict[str, torch.Tensor]] | None = None
+    latent: bool = False  # v is the first columns of k.
 
     def flops(self) -> float:
         """Returns the FLOPs of the scores that the causal flag and the window leave visible."""
@@ -69,10 +70,12 @@ class Cell:
             x = torch.randn(*rows, heads, dim, dtype=dtype, device="cuda")
             return x.to(torch.float8_e4m3fn).to(dtype) if self.fp8 else x
 
+        k = normal(keys, self.kv_heads, self.head_dim)
+        dv = self.value_dim
         return Inputs(
             q=normal(rows, self.heads, self.head_dim).mul_(self.q_gain),
-            k=normal(keys, self.kv_heads, self.head_dim),
-            v=normal(keys, self.kv_heads, self.value_dim),
+            k=k,
+            v=k[..., :dv] if self.latent else normal(keys, self.kv_heads, dv),
             causal=self.causal,
             window_left=self.window_left,
             softcap=self.softcap,
@@ -107,6 +110,11 @@ def ragged_cell() -> Cell:
 def forks_cell(name: str, shared_keys: int, tails: list[int]) -> Cell:
     lengths = tuple(shared_keys + tail for tail in tails)
     return Cell(name, lengths, False, 128, 128, 32, 8, queries=1, shared_keys=shared_keys)
+
+
+def latent_cell(kind: str, batch: int, queries: int, keys: int, heads: int) -> Cell:
+    name = f"latent {kind} {batch} x {queries}, {keys}, h{heads}"
+    return Cell(name, (keys,) * batch, queries > 1, 576, 512, heads, 1, queries, latent=True)
 
 
 def padding_mask(cell: Cell) -> torch.Tensor:
@@ -203,6 +211,15 @@ PEAKED = [
     for gain in (16, 64)
     for d in (64, 128)
 ]
+LATENT_DECODE = [
+    latent_cell("decode", *shape)
+    for shape in ((64, 1, 8192, 16), (64, 1, 8192, 128), (64, 2, 8192, 128), (1, 1, 131072, 128))
+]
+LATENT_PROMPTS = [
+    latent_cell("extend", 4, 64, 32768, 16),
+    latent_cell("prefill", 1, 4096, 4096, 16),
+]
+WIDE = grid_cell(512, True, 4096)
 ONE_FORK = forks_cell("forks 1", 32768, [1])
 FORKS = [
     forks_cell("forks 64", 32768, [1] * 64),
@@ -248,6 +265,7 @@ FP8_GRID = [
 ]
 CELLS = [
     *(*GRID, *OTHER_DIMS, RAGGED, *DECODE, *EXTEND, *MODELS, *PEAKED, ONE_FORK, *FORKS),
+    *(*LATENT_DECODE, *LATENT_PROMPTS, WIDE),
     *(WINDOW, SOFTCAP, SOFTCAP_REACHED, UNMASKED, PADDING, BIAS, BLOCKS),
     *(*BACKWARD_GRID, backward(PADDING), backward(BLOCKS)),
     *(SPARSE_BLOCKS, SPARSE_RANGES, backward(SPARSE_BLOCKS), backward(SPARSE_RANGES)),

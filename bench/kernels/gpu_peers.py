@@ -133,8 +133,11 @@ def _pytorch(backend: SDPBackend | None, x: Inputs) -> Forward | None:
     return run
 
 
-def _pytorch_with_mask(x: Inputs) -> Forward | None:
-    return None if x.bias is None and x.mask is None else _pytorch(None, x)
+def _pytorch_choosing(x: Inputs) -> Forward | None:
+    """Returns PyTorch's own choice, for the inputs that no FlashAttention takes."""
+    # Over grouped wide heads, it would copy K and V for each query head.
+    wide = x.q.shape[-1] > 256 and x.q.shape[-2] == x.k.shape[-2]
+    return _pytorch(None, x) if wide or x.bias is not None or x.mask is not None else None
 
 
 def _fa2(x: Inputs) -> Forward | None:
@@ -180,7 +183,13 @@ def _fa3(x: Inputs) -> Forward | None:
         qkv = [tensor.to(torch.float8_e4m3fn) for tensor in (x.q, x.k, x.v)]
         return functools.partial(fa3.flash_attn_func, *qkv, causal=x.causal, num_splits=1)
     # With num_splits 0 it chooses for itself, as it does whether to pack the heads.
-    return functools.partial(fa3.flash_attn_func, x.q, x.k, x.v, causal=x.causal, num_splits=0)
+    run = functools.partial(fa3.flash_attn_func, causal=x.causal, num_splits=0)
+    if attnd_kernels.lies_in(x.v, x.k):
+        # Its score is q.k + qv.v, so its q and k are the columns that v lacks.
+        dv = x.v.shape[-1]
+        rest = (x.q[..., dv:], x.k[..., dv:])
+        return functools.partial(run, *rest, x.v, qv=x.q[..., :dv], pack_gqa=True)
+    return functools.partial(run, x.q, x.k, x.v)
 
 
 def _materialized(x: Inputs) -> Forward | None:
@@ -200,7 +209,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Inputs], Run | None]] = {
     "cudnn": functools.partial(_peer, functools.partial(_pytorch, SDPBackend.CUDNN_ATTENTION)),
     "portable": functools.partial(_ours, "cuda_portable"),
     "fa2": functools.partial(_peer, _fa2),
-    "pytorch": functools.partial(_peer, _pytorch_with_mask),
+    "pytorch": functools.partial(_peer, _pytorch_choosing),
     "flex": functools.partial(_peer, _flex),
     "materialized": functools.partial(_peer, _materialized),
 }

@@ -1,6 +1,7 @@
 set(hopper_sources
   sm90/bfloat16.cu sm90/float16.cu
   sm90/fp8/bfloat16.cu sm90/fp8/float16.cu
+  sm90/wide/bfloat16.cu sm90/wide/float16.cu
   backward/sm90/bfloat16.cu backward/sm90/float16.cu)
 set(portable_sources
   byte_copy.cu quantize.cu row_copy.cu

@@ -31,7 +31,7 @@ enum class Stage : uint8_t { kForward, kPrepare, kBackward, kFinish };
 inline constexpr int kMaxPortableSharedBytes = 99 * 1024;
 inline constexpr int kMaxHopperSharedBytes = 227 * 1024;
 
-// The largest head dim of the Hopper kernels and of those for FP8.
+// Past this head dim, only the wide kernels serve.
 inline constexpr int kMaxTunedHeadDim = 256;
 inline constexpr int kConsumerSlots = 64;  // A Hopper kernel's warpgroup has this many slots.
 
@@ -56,12 +56,14 @@ struct Kernel {
 
   // Returns whether this is a Hopper forward kernel with one consumer; see sm90/lone_consumer.cuh.
   bool small() const {
-    return family == Family::kSm90 && stage == Stage::kForward && tile_rows == kConsumerSlots;
+    return family == Family::kSm90 && stage == Stage::kForward && tile_rows == kConsumerSlots &&
+           !wide();
   }
 
   // Returns whether the kernel serves the head dims that no other does. It takes the columns of v
   // and out value_dim at a time, and computes the scores again for each such slice.
   bool wide() const { return head_dim > kMaxTunedHeadDim; }
+  bool wide_on_hopper() const { return wide() && family == Family::kSm90; }  // See sm90/wide/.
 
   // Returns whether this is a fused backward kernel, and not a sweep; see backward/plan.h.
   bool fused() const { return stage == Stage::kBackward && variant != Variant::kGeneral; }
@@ -79,6 +81,8 @@ std::vector<Kernel> Sm90BFloat16Kernels();
 std::vector<Kernel> Sm90Float16Kernels();
 std::vector<Kernel> Sm90BFloat16Fp8Kernels();
 std::vector<Kernel> Sm90Float16Fp8Kernels();
+std::vector<Kernel> Sm90BFloat16WideKernels();
+std::vector<Kernel> Sm90Float16WideKernels();
 std::vector<Kernel> Sm80BFloat16Kernels();
 std::vector<Kernel> Sm80Float16Kernels();
 std::vector<Kernel> Sm80Float32Kernels();

@@ -68,19 +68,19 @@ std::string Kernel::DefaultName() const {
 
 std::vector<const Kernel*> KernelsFor(Family newest) {
   static const auto& lists = *new std::vector<std::vector<Kernel>>{
-      Sm90BFloat16Fp8Kernels(),      Sm90Float16Fp8Kernels(),       Sm90BFloat16Kernels(),
-      Sm90Float16Kernels(),          Sm80BFloat16Kernels(),         Sm80Float16Kernels(),
-      Sm80Float32Kernels(),          Sm90BFloat16BackwardKernels(), Sm90Float16BackwardKernels(),
-      Sm80BFloat16BackwardKernels(), Sm80Float16BackwardKernels(),  Sm80Float32BackwardKernels(),
-      PrepareAndFinishKernels(),     IndexedBFloat16Kernels(),      IndexedFloat16Kernels(),
-      IndexedFloat32Kernels()};
+      Sm90BFloat16Fp8Kernels(),      Sm90Float16Fp8Kernels(),      Sm90BFloat16Kernels(),
+      Sm90Float16Kernels(),          Sm90BFloat16WideKernels(),    Sm90Float16WideKernels(),
+      Sm80BFloat16Kernels(),         Sm80Float16Kernels(),         Sm80Float32Kernels(),
+      Sm90BFloat16BackwardKernels(), Sm90Float16BackwardKernels(), Sm80BFloat16BackwardKernels(),
+      Sm80Float16BackwardKernels(),  Sm80Float32BackwardKernels(), PrepareAndFinishKernels(),
+      IndexedBFloat16Kernels(),      IndexedFloat16Kernels(),      IndexedFloat32Kernels()};
   std::vector<const Kernel*> kernels;
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {
-      // Hopper's own tensor core instructions have no float32. Nor has it kernels for wide heads,
-      // for key indices, or for FP8 pages with every option.
+      // Hopper's own tensor core instructions have no float32. Nor has it kernels for key indices,
+      // or for FP8 pages with every option.
       const bool everywhere = kernel.dtype == DType::kFloat32 ||
-                              (kernel.fp8 && kernel.family == Family::kSm80) || kernel.wide() ||
+                              (kernel.fp8 && kernel.family == Family::kSm80) ||
                               kernel.variant == Variant::kIndexed ||
                               kernel.stage == Stage::kPrepare || kernel.stage == Stage::kFinish;
       if (kernel.family == newest || everywhere) kernels.push_back(&kernel);

@@ -166,7 +166,11 @@ Segment Place(const Segment& segment, const Kernel& kernel, Places& places) {
   } else if (widens || !HasAlignedPages(segment)) {
     // K and V share the table, so neither leaves its pages without the other.
     places.Pack(packed.k, places.k, visited, segment.page_table, segment.k_scales());
-    places.Pack(packed.v, places.v, visited, segment.page_table, segment.v_scales());
+    if (segment.fp8 == Fp8Inputs::kPagesOfK) {
+      packed.v = packed.k;
+    } else {
+      places.Pack(packed.v, places.v, visited, segment.page_table, segment.v_scales());
+    }
     packed.page_table = {};
     packed.fp8 = Fp8Inputs::kNone;
   }

@@ -169,13 +169,6 @@ Case AsStored(Case c) {
   return c;
 }
 
-Case WithValueInKey(Case c) {
-  c.spec.options.value_dim = std::min(c.spec.v.shape.back(), c.spec.k.shape.back());
-  c.spec.v = {};
-  c.v.clear();
-  return c;
-}
-
 TEST(Fp8, EveryCodeHasItsValueAndTiesGoToEven) {
   for (uint8_t code = 0; code < kFp8NaN; ++code) {
     const float value = code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10);

@@ -65,6 +65,26 @@ TEST_P(Conformance, AnyFewQueriesAreAccurateAndKeepTheirBitsUnderAnyLoad) {
   }
 }
 
+TEST_P(Conformance, WideHeadsKeepTheirBitsUnderAnyLoad) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU's tasks have tests of their own";
+  Random random(9);
+  for (const Shape& shape : {Shape{DType::kBFloat16, 1, 1, 9000, 128, 1, 576, 512},
+                             {DType::kBFloat16, 1, 1, 5000, 16, 1, 576, 512},
+                             {DType::kFloat16, 1, 3, 4000, 20, 1, 320, 256},
+                             {DType::kBFloat16, 1, 70, 7000, 2, 2, 512, 512}}) {
+    Case c = RandomCase(shape, {.causal = true, .softcap = random.OneOf({0.0, 80.0})});
+    if (shape.kv_heads == 1) c = WithValueInKey(std::move(c));
+    Multiply(c, 16);
+    const Result alone = RunDense(c);
+    ExpectAccurate(c, alone);
+    ExpectSameOverPages(c);
+    for (const int copies : {3, 20, 33, 264}) {
+      SCOPED_TRACE(testing::Message() << copies << " copies");
+      ExpectSameBits(c, alone, RunUnderLoad(backend(), c, copies));
+    }
+  }
+}
+
 // The odd rows make the softmax and the softcap take their slower paths.
 TEST_P(Conformance, ARowKeepsItsBitsBesideRowsWithPeakedScores) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
@@ -92,7 +112,7 @@ TEST_P(Conformance, ARowKeepsItsBitsBesideRowsWithPeakedScores) {
 // Steps on caches that lie in one pool of pages.
 class ForkedCaches {
  public:
-  // `page` gives the dtype, the heads and the head dims.
+  // `page` gives the dtype, the heads and the head dims. A v that is narrower than k lies in k.
   ForkedCaches(Backend& backend, const Shape& page, int32_t pool_pages)
       : backend_(backend), shape_(page), pool_pages_(pool_pages) {
     shape_.batch = pool_pages;
@@ -111,6 +131,8 @@ class ForkedCaches {
     shape.kv_len = shared_pages * kPageTokens + own_keys;
     Step& step = steps_.emplace_back(Step{.dense = {.spec = MakeSpec(shape, options)}});
     Case& c = step.dense;
+    const bool latent = shape.value_dim < shape.head_dim;
+    if (latent) c = WithValueInKey(std::move(c));
     c.q = RandomTensor(c.spec.q, random_);
     const auto pages = static_cast<int32_t>(CeilDiv<int64_t>(shape.kv_len, kPageTokens));
     const int64_t page_bytes = std::ssize(pool_.k) / pool_pages_;
@@ -122,7 +144,8 @@ class ForkedCaches {
           std::min<int64_t>(kPageTokens, shape.kv_len - int64_t{n} * kPageTokens) * page_bytes /
           kPageTokens;
       std::copy_n(&pool_.k[step.pages[i] * page_bytes], bytes, std::back_inserter(c.k));
-      std::copy_n(&pool_.v[step.pages[i] * page_bytes], bytes, std::back_inserter(c.v));
+      if (!latent)
+        std::copy_n(&pool_.v[step.pages[i] * page_bytes], bytes, std::back_inserter(c.v));
     }
     const Problem problem = c.problem();
     const auto* table =
@@ -200,11 +223,13 @@ TEST_P(Conformance, ForksKeepTheBitsThatTheyHaveAlone) {
        {Shape{.dtype = DType::kBFloat16, .heads = 8, .kv_heads = 2, .head_dim = 128},
         {.dtype = DType::kFloat16, .heads = 7, .kv_heads = 1, .head_dim = 64},
         {.dtype = DType::kBFloat16, .heads = 1, .head_dim = 256},
-        {.dtype = DType::kFloat32, .heads = 2, .kv_heads = 1, .head_dim = 32}}) {
-    if (!TakeNext()) continue;
+        {.dtype = DType::kFloat32, .heads = 2, .kv_heads = 1, .head_dim = 32},
+        {DType::kBFloat16, 1, 1, 1, /*heads=*/10, /*kv_heads=*/1, 576, 512}}) {
+    const bool wide = page.head_dim > 256;
+    if (!TakeNext() || (wide && !GetParam().is_gpu)) continue;
     ForkedCaches caches(backend(), page, 150);
     const double softcap = page.heads == 7 ? 10 : 0;
-    for (int fork = 0; fork < (GetParam().is_gpu ? 60 : 4); ++fork) {
+    for (int fork = 0; fork < (!GetParam().is_gpu ? 4 : wide ? 20 : 60); ++fork) {
       AttentionOptions options = {.causal = true, .softcap = softcap};
       if (random.Chance(0.2)) options.sinks.assign(page.heads, 6);
       if (random.Chance(0.1)) options.scale = 0.05;

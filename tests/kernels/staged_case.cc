@@ -105,10 +105,11 @@ absl::Status StagedCase::Place(Layout layout) {
   using S = Segment;
   const int64_t size = SizeOf(c.spec.q.dtype);
   const int64_t d = c.spec.q.shape.back();
-  const int64_t dv = c.spec.v.shape.back();
+  const bool has_v = c.spec.options.value_dim == 0;
+  const int64_t dv = problem.out_spec().shape.back();
   place(&S::q, &Regions::q, host.q, size, &S::q_len, &S::heads, d);
   place(&S::k, &Regions::k, host.k, size, &S::kv_len, &S::kv_heads, d);
-  place(&S::v, &Regions::v, host.v, size, &S::kv_len, &S::kv_heads, dv);
+  if (has_v) place(&S::v, &Regions::v, host.v, size, &S::kv_len, &S::kv_heads, dv);
   place(&S::out, &Regions::out, host.out, SizeOf(problem.out_spec().dtype), &S::q_len, &S::heads,
         dv);
   place(&S::lse, &Regions::lse, host.lse, sizeof(float), &S::q_len, &S::heads, 1);
@@ -160,9 +161,11 @@ absl::Status StagedCase::Place(Layout layout) {
     const Segment on_host = s;
     upload(s.q, regions_[i].q, c.q);
     upload(s.k, regions_[i].k, c.k);
-    upload(s.v, regions_[i].v, c.v);
+    s.v = s.k;
+    if (has_v) upload(s.v, regions_[i].v, c.v);
     if (layout == Layout::kPaged) {
       ATTND_ASSIGN_OR_RETURN(pages_.emplace_back(), MoveToPages(*backend_, on_host, i, s));
+      if (!has_v) s.v = s.k;
     }
     Point(s.out, base + regions_[i].out.offset, regions_[i].out.strides);
     Point(s.lse, base + regions_[i].lse.offset, regions_[i].lse.strides);

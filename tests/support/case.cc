@@ -82,6 +82,7 @@ std::string Case::Describe() const {
   const auto list = [&text](const char* label, const auto& values) {
     if (!values.empty()) absl::StrAppend(&text, " ", label, "=", ListText(values));
   };
+  if (options.value_dim != 0) absl::StrAppend(&text, " value_dim=", options.value_dim);
   if (options.causal) text += " causal";
   if (options.scale) absl::StrAppend(&text, " scale=", *options.scale);
   if (options.window_left != kUnbounded || options.window_right != kUnbounded) {
@@ -134,6 +135,13 @@ Case RandomCase(ProblemSpec spec, uint64_t seed) {
 
 Case RandomCase(const Shape& shape, AttentionOptions options, uint64_t seed) {
   return RandomCase(MakeSpec(shape, std::move(options)), seed);
+}
+
+Case WithValueInKey(Case c) {
+  c.spec.options.value_dim = std::min(c.spec.v.shape.back(), c.spec.k.shape.back());
+  c.spec.v = {};
+  c.v.clear();
+  return c;
 }
 
 std::vector<int64_t> CuSeqlens(const std::vector<int64_t>& lengths) {

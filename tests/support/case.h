@@ -59,6 +59,9 @@ Bytes RandomTensor(const TensorSpec& spec, Random& random);
 Case RandomCase(ProblemSpec spec, uint64_t seed = 1);
 Case RandomCase(const Shape& shape, AttentionOptions options = {}, uint64_t seed = 1);
 
+// Returns the case with the first columns of k in the place of v.
+Case WithValueInKey(Case c);
+
 // 0, then the running sums of `lengths`.
 std::vector<int64_t> CuSeqlens(const std::vector<int64_t>& lengths);
 

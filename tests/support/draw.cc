@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -23,6 +24,12 @@ int64_t DrawHeadDim(Random& random, int64_t most) {
   if (random.Chance(0.4))
     return random.Chance(0.5) ? random.LogUniform(most) : random.Between(1, most);
   return std::min(most, random.OneOf<int64_t>({32, 64, 64, 80, 96, 128, 128, 192, 256}));
+}
+
+void DrawWideDims(Random& random, Shape& shape) {
+  const auto any = [&](int64_t least) { return random.Between(least, kMaxHeadDim / 8) * 8; };
+  std::tie(shape.head_dim, shape.value_dim) = random.OneOf<std::pair<int64_t, int64_t>>(
+      {{576, 512}, {512, 512}, {320, 256}, {any(33), any(1)}, {any(1), any(33)}});
 }
 
 DType DrawDType(Random& random) {
@@ -102,6 +109,7 @@ Case DrawCase(uint64_t seed, const DrawLimits& limits) {
   shape.heads = shape.kv_heads * random.OneOf({1, 1, 1, 2, 3, 4, 7});
   shape.head_dim = DrawHeadDim(random, limits.max_head_dim);
   shape.value_dim = random.Chance(0.7) ? shape.head_dim : DrawHeadDim(random, limits.max_head_dim);
+  if (limits.wide) DrawWideDims(random, shape);
 
   AttentionOptions options;
   if (random.Chance(0.25)) DrawRagged(random, limits.max_length, shape, options);

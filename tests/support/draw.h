@@ -10,6 +10,7 @@ namespace attnd::test {
 struct DrawLimits {
   int64_t max_length = 400;
   int64_t max_head_dim = 256;
+  bool wide = false;  // If set, a head dim is past 256, whatever the limit above.
 };
 
 // Any dtype, GQA ratio and head dims, ragged or not, with lengths from 0. Even seeds use only the

@@ -121,15 +121,17 @@ double KeyBytes(std::span<const Piece> pieces, const Kernel& kernel) {
   double bytes = 0;
   for (const Piece& piece : pieces) {
     const Segment& s = piece.segment;
+    const int32_t values = kernel.wide() && ValuesLieInKeys(s) ? 0 : s.value_dim;
     bytes += 1.0 * s.sequences.size() * s.kv_heads * piece.tiles * kernel.tile_keys *
-             (s.head_dim + s.value_dim) * static_cast<double>(SizeOf(s.kv_dtype()));
+             (s.head_dim + values) * static_cast<double>(SizeOf(s.kv_dtype()));
   }
   return bytes;
 }
 
 // Returns the microseconds that one block takes for a tile on an H100.
 double TileTime(const Kernel& kernel) {
-  const double flops = kernel.family == Family::kSm90    ? 6e6
+  const double flops = kernel.wide_on_hopper()           ? 5e6
+                       : kernel.family == Family::kSm90  ? 6e6
                        : kernel.dtype == DType::kFloat32 ? 0.25e6
                                                          : 2.5e6;
   // With smaller head dims the softmax sets the pace.

@@ -81,7 +81,9 @@ struct Splits {
     // With key indices each row is an item of its own, so many rows need no splits.
     if (segment.patterns.indexed()) return segment.q_len <= 64 ? 256 : kMaxSequenceLength;
     const int64_t slots = int64_t{segment.q_len} * (segment.heads / segment.kv_heads);
-    if (slots <= 16 && keys < 32768) return Max(512, 8 * kernel.tile_keys);
+    // Other kernels keep the stack of so few slots in shared memory, or have slower tiles.
+    if (slots <= 16 && keys < 32768 && !kernel.wide_on_hopper())
+      return Max(512, 8 * kernel.tile_keys);
     if (slots <= 64) return keys < 32768 ? 1024 : 2048;
     constexpr int32_t kFillingRows = 4096;  // With this many rows, four heads fill an H100.
     const bool whole = segment.q_len >= kFillingRows || keys < 2048 + kernel.tile_keys;
@@ -92,7 +94,8 @@ struct Splits {
   // split than the limit here would spare no more than a percent.
   static int32_t FillingKeys(const Segment& segment, const Kernel& kernel, int32_t keys) {
     const double slots = 1.0 * segment.q_len * Max(4, segment.heads / segment.kv_heads);
-    const double filling = keys * slots / kernel.tile_rows / 64;
+    // Latent attention has one KV head, and no others that fill the second half.
+    const double filling = keys * slots / kernel.tile_rows / (kernel.wide_on_hopper() ? 128 : 64);
     return static_cast<int32_t>(std::min<double>(filling, Max(8192, keys / 8)));
   }
 };

@@ -31,6 +31,14 @@ struct CapTerms {
   float exponent;         // For a larger |p|, tanh is 1 - 2 / (2^(exponent * p) + 1).
 };
 
+// Returns whether v is a view of k's first columns, as in latent attention. Hopper's wide kernel
+// then loads only k, which changes no bit of its result.
+ATTND_HOST_DEVICE bool ValuesLieInKeys(const Segment& s) {
+  return s.v.data == s.k.data && s.v.batch_stride == s.k.batch_stride &&
+         s.v.token_stride == s.k.token_stride && s.v.head_stride == s.k.head_stride &&
+         s.value_dim <= s.head_dim;
+}
+
 // A SegmentLayout is a segment as a kernel sees it. Its rows start on 16-byte boundaries, and are
 // whole multiples of 16 bytes long.
 struct alignas(16) SegmentLayout {
@@ -283,6 +291,16 @@ struct WorkItem : SegmentLayout {
     const uint32_t n = skip + Min(slot, slots - 1);
     const auto row = static_cast<int32_t>(uint64_t{2 * n} * pack_inverse >> 32);
     return {row, static_cast<int32_t>(n) - row * pack};
+  }
+
+  // Returns where a slot's row of q lies.
+  template <typename T>
+  ATTND_HOST_DEVICE const T* QueryRow(int32_t slot) const {
+    const InputView& q = segment.q;
+    const Query query = QueryOf(slot);
+    return q_rows != nullptr
+               ? static_cast<const T*>(q_rows[query.row]) + query.head * q.head_stride
+               : static_cast<const T*>(q.data) + q.Offset(sequence, query.row, query.head);
   }
 
   ATTND_HOST_DEVICE int32_t TileAt(int32_t step) const { return tiles[first_step + step]; }

@@ -27,12 +27,7 @@ ATTND_DEVICE void StartQueryCopy(const WorkItem& item, int slot, Tile<T, kRows, 
   static_assert(kCount <= kWarpSize);
   constexpr int kChunkColumns = 16 / sizeof(T);
   // Each lane finds one row, and eight lanes then read 128 adjacent bytes of it.
-  const InputView& q = item.segment.q;
-  const Query query = item.QueryOf(slot + Lane());
-  const T* const own =
-      item.q_rows != nullptr
-          ? static_cast<const T*>(item.q_rows[query.row]) + query.head * q.head_stride
-          : static_cast<const T*>(q.data) + q.Offset(item.sequence, query.row, query.head);
+  const T* const own = item.QueryRow<T>(slot + Lane());
   const int lane_row = Lane() / 8, lane_chunk = Lane() % 8;
   const int rows = item.slots - slot - lane_row;
   const int columns = item.segment.head_dim - lane_chunk * kChunkColumns;

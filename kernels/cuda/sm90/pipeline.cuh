@@ -42,6 +42,7 @@ class Barrier {
  public:
   ATTND_DEVICE void Init(uint32_t arrivals) { ptx::mbarrier_init(&state_, arrivals); }
   ATTND_DEVICE void Arrive() { ptx::mbarrier_arrive(&state_); }
+  ATTND_DEVICE void Arrive(uint32_t count) { ptx::mbarrier_arrive(&state_, count); }
 
   // Waits for phase 0, 1, 2, ..., which must be the current one or the one before. Phase -1 counts
   // as complete from the start.
@@ -55,11 +56,19 @@ class Barrier {
         : "memory");
   }
 
+  // Returns whether Await() would return at once.
+  ATTND_DEVICE bool IsComplete(uint32_t phase) {
+    return ptx::mbarrier_test_wait_parity(&state_, phase % 2);
+  }
+
   // Arrives, and makes the phase also wait for copies that fill each Tile.
   template <typename... Tile>
   ATTND_DEVICE void ArriveExpecting() {
+    ArriveExpectingBytes((sizeof(Tile) + ...));
+  }
+  ATTND_DEVICE void ArriveExpectingBytes(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_,
-                                   (sizeof(Tile) + ...));
+                                   bytes);
   }
 
   // Arrives once this thread's cp.async copies so far are complete.
@@ -71,8 +80,8 @@ class Barrier {
 
   // Starts to fill `to` from contiguous memory. Both are aligned to 16 bytes.
   template <int kCount>
-  ATTND_DEVICE void Load(float (&to)[kCount], const float* from) {
-    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, sizeof(to), &state_);
+  ATTND_DEVICE void Load(float (&to)[kCount], const float* from, uint32_t bytes = 4 * kCount) {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, bytes, &state_);
   }
 
   // Starts to copy as many tokens as the map's box holds into the tile, from its row `row` on. What
@@ -82,14 +91,20 @@ class Barrier {
                          int sequence, CachePolicy policy = CachePolicy(false)) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
-              SharedAddress(&tile.chunks[slab][row * 8])),
-          "l"(&map), "r"(slab * Tile::kSlabColumns), "r"(token), "r"(head), "r"(sequence),
-          "r"(SharedAddress(&state_)), "l"(policy.bits)
-          : "memory");
+      LoadBox(&tile.chunks[slab][row * 8], map, slab * Tile::kSlabColumns, token, head, sequence,
+              policy);
     }
+  }
+
+  // Starts to copy one box of the map, as Load() does for each slab.
+  ATTND_DEVICE void LoadBox(uint4* to, const CUtensorMap& map, int column, int token, int head,
+                            int sequence, CachePolicy policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(SharedAddress(to)),
+        "l"(&map), "r"(column), "r"(token), "r"(head), "r"(sequence), "r"(SharedAddress(&state_)),
+        "l"(policy.bits)
+        : "memory");
   }
 
   // Calls ArriveExpecting() and then Load(), for a map whose box is the whole tile.

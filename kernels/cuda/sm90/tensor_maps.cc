@@ -113,7 +113,9 @@ absl::Status EncodePlan(const Kernel& kernel, SegmentPlan& plan, const SegmentPl
       ATTND_RETURN_IF_ERROR(encode(s.v, s.value_dim, kPageTokens, plan.v_map));
     }
     if (kernel.fp8) return absl::OkStatus();
-    return encode(s.v, s.value_dim, (s.kv_len - 1) % kPageTokens + 1, plan.last_v_map);
+    // The wide kernel reads the last page's keys through this map too, if they hold the values.
+    const int32_t columns = kernel.wide() && ValuesLieInKeys(s) ? s.head_dim : s.value_dim;
+    return encode(s.v, columns, (s.kv_len - 1) % kPageTokens + 1, plan.last_v_map);
   }
   return EncodeContiguousKeys(tile_keys, plan);
 }

@@ -10,16 +10,17 @@
 
 namespace attnd::gpu {
 
-// Writes `out` times `factors` to the rows from `row` of a WorkItem or of OutputRows.
+// Writes `out` times `factors` to the rows from `row` of a WorkItem or of OutputRows. `out` holds
+// the columns from `first_column`.
 //
 // In a 16-bit type, each quad trades values until a lane holds eight adjacent columns. It so writes
 // whole sectors without a detour through shared memory, of which the larger head dims have none to
 // spare. In float32 a lane has four adjacent columns already; see sm80::FloatMath.
 template <typename T, typename Rows, int kColumns>
 ATTND_DEVICE void StoreOutput(const Rows& rows, int row, const Accumulator<kColumns>& out,
-                              RowPair factors) {
+                              RowPair factors, int first_column = 0) {
   constexpr int kChunk = 16 / sizeof(T);
-  const int lane_column = Lane() % 4 * kChunk;
+  const int lane_column = first_column + Lane() % 4 * kChunk;
   // Both rows are looked up before a store can make the compiler read `rows` again.
   const int widths[] = {rows.OutputColumns(row + LaneRow(0)), rows.OutputColumns(row + LaneRow(1))};
   T* const starts[] = {rows.template Output<T>(row + LaneRow(0)),
@@ -45,7 +46,8 @@ ATTND_DEVICE void StoreOutput(const Rows& rows, int row, const Accumulator<kColu
 
 // A SplitEnd ends a split for the 16 slots from `slot`, as FoldStep says. At the end of a run, the
 // result goes to the segment's partial results. If the segment has none, it goes to out and lse.
-template <typename T, int kBlockSlots, int kColumns>
+// The warp holds kColumns columns, which are one of a row's kParts parts; see OwnPart().
+template <typename T, int kBlockSlots, int kColumns, int kParts = 1>
 class SplitEnd {
  public:
   // Does all that does not need the numerators, for which a kernel may still be waiting.
@@ -63,12 +65,24 @@ class SplitEnd {
       if (FoldOrStore(launch, item, slot, out, near, spare)) return;
       StoreLse(item, slot);
     }
-    StoreOutput<T>(item, slot, out, {{rows_[0].sum, rows_[1].sum}});
+    StoreOutput<T>(item, slot, out, {{rows_[0].sum, rows_[1].sum}}, OwnPart<kParts>() * kColumns);
   }
 
- private:
-  using Stacked = LanePartial<kColumns, kStackGroupRows>;
+  // Does the work of both for a warp that has folded in the stack's results by itself.
+  ATTND_DEVICE void Store(const LaunchPlan& launch, const WorkItem& item, int slot,
+                          const Denominator (&rows)[2], Accumulator<kColumns>& out) {
+    if (slot >= item.slots) return;
+    rows_[0] = rows[0];
+    rows_[1] = rows[1];
+    NoNearPartials none;
+    if (FoldOrStore</*kFolds=*/false>(launch, item, slot, out, none, {})) return;
+    StoreLse(item, slot);
+    StoreOutput<T>(item, slot, out, {{rows_[0].sum, rows_[1].sum}}, OwnPart<kParts>() * kColumns);
+  }
 
+  using Stacked = LanePartial<kColumns, kStackGroupRows, kParts>;
+
+ private:
   // Writes lse, and leaves each row's factor in the place of its sum.
   ATTND_DEVICE void StoreLse(const WorkItem& item, int slot) {
     RowPair sinks = {{-INFINITY, -INFINITY}}, lse;
@@ -84,17 +98,18 @@ class SplitEnd {
       lse[half] = result.lse;
     }
     const int own = slot + LaneRow(Lane() % 2);
+    if (OwnPart<kParts>() > 0) return;
     if (Lane() % 4 < 2 && own < item.slots) __stcs(item.Lse(own), Lane() % 2 ? lse[1] : lse[0]);
   }
 
   // Folds in the stack's results as FoldStep says, and stores the outcome unless it is final.
   // Returns whether it stored it. Each level of a block's stack has kBlockSlots rows.
-  template <typename Near>
+  template <bool kFolds = true, typename Near>
   ATTND_DEVICE bool FoldOrStore(const LaunchPlan& launch, const WorkItem& item, int slot,
                                 Accumulator<kColumns>& out, Near& near, SpareRows spare) {
     constexpr bool kHasNear = !std::is_same_v<Near, NoNearPartials>;
     const FoldStep step = item.fold;
-    uint32_t folds = step.folds;
+    uint32_t folds = kFolds ? step.folds : 0;
     if constexpr (kHasNear) {
       if (folds & 1) {
         near.FoldInto(rows_, out);
@@ -134,7 +149,8 @@ class SplitEnd {
     };
     if (step.last) {
       store([&](int half) {
-        return LanePartial<kColumns>(partials, item.PartialRow(item.QueryOf(slot + LaneRow(half))));
+        const int row = item.PartialRow(item.QueryOf(slot + LaneRow(half)));
+        return LanePartial<kColumns, 1, kParts>(partials, row);
       });
     } else {
       store([&](int half) { return entry(step.level(), half); });

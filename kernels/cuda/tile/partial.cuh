@@ -54,22 +54,36 @@ ATTND_DEVICE Normalization Normalize(Denominator row, float sink) {
   return {total == 0 ? 0 : __fmul_rn(shrink, Reciprocal(total)), fmaf(log2, kLn2, top)};
 }
 
+// A wide row's columns are cut into kParts equal parts, and adjacent warpgroups hold one each.
+// Returns the part that this thread holds.
+template <int kParts>
+ATTND_DEVICE int OwnPart() {
+  return threadIdx.x / (4 * kWarpSize) % kParts;
+}
+
 // A LanePartial is a lane's share of the n-th of the partial results from `first`. Each lane of a
 // quad keeps a copy of the denominator, so that a thread only ever reads back what it wrote itself.
 //
 // kInterleaved adjacent results lie together: their headers, and then four chunks of each in turn.
 // A stack interleaves a warp's eight rows, so that each access moves whole lines. With half lines,
 // the L1 cache has room for only half the loads in flight.
-template <int kColumns, int kInterleaved = 1>
+//
+// Where a row has several parts of kColumns each, the parts divide the four copies among them.
+template <int kColumns, int kInterleaved = 1, int kParts = 1>
 class LanePartial {
  public:
-  static constexpr int kRowFloats = kPartialHeaderFloats + kColumns;
+  static constexpr int kRowFloats = kPartialHeaderFloats + kParts * kColumns;
 
   ATTND_DEVICE LanePartial(float* first, uint32_t n) {
     float* const group = first + n / kInterleaved * kInterleaved * kRowFloats;
     const int lane = n % kInterleaved * 4 + Lane() % 4;
     denominator_ = reinterpret_cast<Denominator*>(group) + lane;
     chunks_ = reinterpret_cast<float4*>(group + kInterleaved * kPartialHeaderFloats) + lane;
+    if constexpr (kParts > 1) {
+      const int part = OwnPart<kParts>();
+      denominator_ += part - Lane() % kParts;
+      chunks_ += part * kColumns / 4 * kInterleaved;
+    }
   }
 
   ATTND_DEVICE void Store(Denominator denominator, const Accumulator<kColumns>& out,

@@ -187,7 +187,9 @@ TEST(KernelChoice, EveryHeadDimAndOptionHasAKernelOnEachFamily) {
             "head dim (q.shape): got 257, expected at most 256 on a GPU in the backward pass");
         for (; segment.head_dim <= CudaAttention::kMaxHeadDim; ++segment.head_dim) {
           segment.value_dim = segment.head_dim;
-          ASSERT_TRUE(ChooseKernel(kernels, segment).value()->wide());
+          const Kernel& kernel = *ChooseKernel(kernels, segment).value();
+          ASSERT_TRUE(kernel.wide());
+          ASSERT_EQ(kernel.family, dtype == DType::kFloat32 ? Family::kSm80 : family);
         }
         EXPECT_EQ(ChooseKernel(kernels, segment).status().message(),
                   "head dim (q.shape): got 577, expected at most 576 on a GPU");
@@ -232,7 +234,11 @@ TEST(KernelChoice, PagesOfFp8AreReadInPlaceOrWidened) {
   EXPECT_EQ(plan(DType::kBFloat16, 96, {.dropout = 0.5, .seed = 1}),
             Plan("sm80_bfloat16_d128_general_fp8", 0));
   EXPECT_EQ(plan(DType::kFloat32, 64), Plan("sm80_float32_d64_general", 2 * 5 * 64 * 4));
-  EXPECT_EQ(plan(DType::kFloat16, 576), Plan("sm80_float16_d576_dv256_general", 2 * 5 * 576 * 2));
+  EXPECT_EQ(plan(DType::kFloat16, 576), Plan("sm90_float16_d576_dv512", 2 * 5 * 576 * 2));
+  ProblemSpec latent = test::MakeSpec({.dtype = DType::kFloat16, .kv_len = 5, .head_dim = 576});
+  latent.v = {};
+  latent.options.value_dim = 512;
+  EXPECT_EQ(PlanOnHopper(Problem::Create(latent)->Segments(buffers).at(0)).second, 5 * 576 * 2);
   EXPECT_EQ(plan(DType::kFloat16, 72).second, 2 * 5 * 72 * 2);
 }
 
