@@ -109,7 +109,7 @@ TEST_P(OnDevice, InABatchOfCachesOnlyTheRowWithAnIndexOutOfRangeFails) {
       for (int i = 0; i < 3; ++i) EXPECT_EQ(owned[i].Inspect()->lengths[0], lengths[i]);
       return result;
     };
-    client::Result good = run(c, {90, 90, 90});
+    client::BatchResult good = run(c, {90, 90, 90});
     EXPECT_EQ(test::AccuracyFailure(c, ToAnswer(c, std::move(good))), "");
     test::Case bad = c;
     SetLastIndex(bad, 90);
