@@ -249,6 +249,17 @@ def backward(cell: Cell) -> Cell:
 
 
 BACKWARD_GRID = [backward(cell) for cell in GRID]
+BACKWARD_OTHER_DIMS = [backward(cell) for cell in OTHER_DIMS if cell.head_dim > 128]
+FEW_KEYS = [
+    backward(cell)
+    for cell in (
+        shape_cell("few keys, cross", 1, 4096, 77, 10, 10, 64),
+        shape_cell("few keys, cross x 8", 8, 4096, 77, 10, 10, 64),
+        shape_cell("few keys, video", 1, 32760, 512, 12, 12, 128),
+        Cell("few keys, one KV head", (4096,), True, 128, 128, 32, 1),
+        Cell("few keys, two KV heads", (4096,), True, 256, 256, 16, 2),
+    )
+]
 DROPOUT = [
     dataclasses.replace(cell, name=f"dropout {cell.name}", dropout=0.1)
     for cell in GRID
@@ -267,7 +278,7 @@ CELLS = [
     *(*GRID, *OTHER_DIMS, RAGGED, *DECODE, *EXTEND, *MODELS, *PEAKED, ONE_FORK, *FORKS),
     *(*LATENT_DECODE, *LATENT_PROMPTS, WIDE),
     *(WINDOW, SOFTCAP, SOFTCAP_REACHED, UNMASKED, PADDING, BIAS, BLOCKS),
-    *(*BACKWARD_GRID, backward(PADDING), backward(BLOCKS)),
+    *(*BACKWARD_GRID, *BACKWARD_OTHER_DIMS, *FEW_KEYS, backward(PADDING), backward(BLOCKS)),
     *(SPARSE_BLOCKS, SPARSE_RANGES, backward(SPARSE_BLOCKS), backward(SPARSE_RANGES)),
     *(SPARSE_INDICES, AS_MANY_KEYS),
     *(*DROPOUT, *map(backward, DROPOUT)),

@@ -71,20 +71,28 @@ def exact_samples(cell: Cell, x: Inputs) -> Iterator[tuple[torch.Tensor, int, to
 
 
 def exact_gradients(cell: Cell, x: Inputs) -> tuple[torch.Tensor, ...]:
-    """Returns dq, dk and dv in float64, for the last head of a square cell's last sequence."""
+    """Returns dq, dk and dv in float64, for the last head and KV head of the last sequence."""
+    heads = range(cell.heads - cell.heads // cell.kv_heads, cell.heads)
+    dq, dk, dv = zip(*(head_gradients(cell, x, head) for head in heads), strict=True)
+    return dq[-1], torch.stack(dk).sum(0), torch.stack(dv).sum(0)
+
+
+def head_gradients(cell: Cell, x: Inputs, head: int) -> tuple[torch.Tensor, ...]:
+    """Returns one head's share of exact_gradients(). A causal cell must be square."""
     assert x.dout is not None
-    q, k, v = (tensor[-1, :, -1].double().requires_grad_() for tensor in (x.q, x.k, x.v))
+    q = x.q[-1, :, head].double().requires_grad_()
+    k, v = (tensor[-1, :, -1].double().requires_grad_() for tensor in (x.k, x.v))
     scores = q @ k.T / math.sqrt(cell.head_dim)
     if x.mask is not None:
-        visible = x.mask.expand(len(x.q), cell.heads, -1, -1)[-1, -1]
+        visible = x.mask.expand(len(x.q), cell.heads, -1, -1)[-1, head]
         scores = scores.masked_fill(~visible, -math.inf)
     if cell.causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
     rows = torch.arange(len(q), device=q.device)
     if x.patterns:
         scores = scores.masked_fill(~x.shows(-1, rows[:, None], rows), -math.inf)
-    out = (scores.softmax(-1) * dropout_factors(cell, len(x.q) - 1, cell.heads - 1, rows)) @ v
-    return tuple(torch.autograd.grad(out, (q, k, v), x.dout[-1, :, -1].double()))
+    out = (scores.softmax(-1) * dropout_factors(cell, len(x.q) - 1, head, rows)) @ v
+    return tuple(torch.autograd.grad(out, (q, k, v), x.dout[-1, :, head].double()))
 
 
 def checker(cell: Cell, x: Inputs) -> Callable[[str, tuple[torch.Tensor, ...], bool], None]:

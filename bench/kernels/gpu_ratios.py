@@ -66,6 +66,11 @@ def ratios(times: Times, sweep: Sequence[Cell]) -> dict[str, dict[str, float]]:
         against_our(f"{cell.name} / our full causal", cells.FULL_CAUSAL, cell)
     narrow = [cell for cell in cells.BACKWARD_GRID if cell.head_dim <= 128]
     wide = [cell for cell in cells.BACKWARD_GRID if cell not in narrow]
+    long = [cell for cell in narrow if cell.lengths[0] >= 4096]
+    compare("backward, d64 and d128 from n4096", long, "attnd", "fa3")
+    compare("backward, d192", cells.BACKWARD_OTHER_DIMS, "attnd")
+    compare("backward, few keys", cells.FEW_KEYS, "attnd")
+    compare("backward, few keys", cells.FEW_KEYS, "portable", "fa2")
     for peer in PEERS:
         compare("backward, d64 and d128", narrow, "attnd", peer)
         compare("backward, d64 and d128", narrow, "any_order", peer)
