@@ -93,7 +93,8 @@ TEST_P(BackwardConformance, LengthsAndBandsOnEachSideOfATileEdgeAreAccurate) {
   for (const auto& [dtype, d] : {std::pair(DType::kFloat32, 16),
                                  {DType::kBFloat16, 16},
                                  {DType::kFloat16, 72},
-                                 {DType::kBFloat16, 136}}) {
+                                 {DType::kBFloat16, 136},
+                                 {DType::kBFloat16, 200}}) {
     const KernelPlan plan = BackwardPlan({dtype, 1, 1000, 1000, 1, 1, d}).value();
     for (const int64_t q_len : {plan.tile_rows - 1, plan.tile_rows, plan.tile_rows + 1}) {
       for (const int64_t edge : {plan.tile_keys - 1, plan.tile_keys, plan.tile_keys + 1}) {
@@ -114,8 +115,9 @@ TEST_P(BackwardConformance, LengthsAndBandsOnEachSideOfATileEdgeAreAccurate) {
 
 // Many blocks of keys then add to each row's dq, and on a GPU they are more than run at once.
 TEST_P(BackwardConformance, LongSequencesAreAccurateAndRepeatableAndMayGiveUpTheOrder) {
-  const int64_t batch = GetParam().is_gpu ? 12 : 1;
-  for (const int64_t d : {24, 72}) {
+  for (const int64_t d : {24, 72, 200}) {
+    if (d > 128 && !GetParam().is_gpu) break;
+    const int64_t batch = !GetParam().is_gpu ? 1 : d > 128 ? 7 : 12;
     for (const AttentionOptions& options :
          {AttentionOptions{},
           {.causal = true, .sinks = {0, 1, 2, 3}},
@@ -155,10 +157,28 @@ TEST_P(BackwardConformance, FewKeysWithManyRowsAreAccurateInBitsThatNoCutOrBatch
   }
 }
 
+// On a GPU, these head dims have kernels of their own for sequences with many rows.
+TEST_P(BackwardConformance, WideHeadsOfManyRowsAreAccurateInAnyLayoutAndSlices) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU has one kernel for all head dims";
+  for (int n = 0;
+       const auto& [d, dv] :
+       {std::pair(192, 128), {129, 7}, {192, 192}, {40, 160}, {256, 256}, {201, 64}, {8, 250}}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      const AttentionOptions options[] = {
+          {}, {.scale = -2, .causal = true}, {.causal = true, .q_offset = {-70}}};
+      const BackwardCase c = Prepare(RandomCase({dtype, 2, 150, 290, 4, 2, d, dv}, options[n % 3]));
+      const Gradients whole = Differentiate(c);
+      ExpectRight(c, whole);
+      ExpectSame(c, whole, RunAlone(backend(), c, Layout::kUnaligned));
+      ExpectSame(c, whole, RunInSlices(backend(), c, n++));
+    }
+  }
+}
+
 // A sum that is read too early shows in only some blocks, so this compares all of many.
 TEST_P(BackwardConformance, BlocksThatStartTogetherLoseNoShareOfDq) {
   if (!GetParam().is_gpu) GTEST_SKIP() << "too large for the CPU";
-  for (const int64_t d : {64, 128}) {
+  for (const int64_t d : {64, 128, 256}) {
     BackwardCase c =
         Prepare(RandomCase({DType::kBFloat16, 2, 1024, 1024, 16, 16, d}, {.causal = true}));
     const Gradients first = Differentiate(c);
@@ -179,7 +199,8 @@ TEST_P(BackwardConformance, BlocksThatStartTogetherLoseNoShareOfDq) {
 // A GPU has other kernels for sequences with more rows.
 TEST_P(BackwardConformance, ExtremeScoresOfManyRowsAreAccurate) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    for (const int64_t d : {32, 128}) {
+    for (const int64_t d : {32, 128, 192, 256}) {
+      if (d > 128 && !GetParam().is_gpu) break;
       for (const float score : {-100.0f, -1e4f, 1e4f}) {
         Case c = RandomCase({dtype, 1, 150, 200, 1, 1, d}, {.scale = 0.125, .causal = d == 32});
         // In every third row, and so beside tame ones.

@@ -56,14 +56,40 @@ int64_t CountKeyItems(const Part& part, const Kernel& kernel) {
          KeyTileCount(part, kernel) * (kernel.stage == Stage::kBackward ? part.strands.count : 1);
 }
 
-// Returns how many strands run side by side, each with all its tiles of keys. With more, fewer
-// items of one strand start together and wait for their turns, and long items start sooner. With
-// fewer, more of their rows and sums stay in the L2 cache.
-int32_t GroupStrands(const Segment& segment, const Kernel& kernel, int32_t key_tiles,
-                     const GpuSize& gpu) {
-  const bool even = segment.scoring.band.upper >= segment.kv_len - 1;
-  const int32_t items = gpu.multiprocessors * (even ? 1 : 3) / (kernel.head_dim > 64 ? 2 : 1);
-  return CeilDiv(Max(1, items), Max(1, key_tiles));
+// Chooses how many strands run side by side. With more, fewer items of one strand start together
+// and wait for their turns, and long items start sooner. With fewer, more of their rows and sums
+// stay in the L2 cache.
+KeyOrder OrderKeys(const Plan& plan, const Kernel& kernel, const GpuSize& gpu) {
+  const int32_t tiles = plan.key_tiles;
+  if (tiles == 0) return {};
+  const auto order = [&](int32_t side_by_side, int32_t sections) {
+    return KeyOrder{.strands = plan.key_items / tiles,
+                    .tiles = tiles,
+                    .group_strands = CeilDiv(side_by_side, sections),
+                    .section_tiles = CeilDiv(tiles, sections)};
+  };
+  const Segment& segment = plan.segment;
+  const int32_t blocks = gpu.multiprocessors;
+  const auto rows_of = [&](int32_t tile) {
+    const int32_t key = plan.keys.begin + tile * kernel.tile_keys;
+    return VisitingRows(segment.scoring.band, {key, key + kernel.tile_keys}, segment.q_len).size();
+  };
+  // Items of one length keep the distances that their first turns have put between them.
+  const bool even = rows_of(tiles / 2) >= rows_of(0) / 4 * 3;
+  if (even && kernel.persistent()) return order(CeilDiv(blocks, tiles), 1);
+  // Sections start the last long items late, which a launch of few items can't afford. And the rows
+  // of several heads stay in the L2 cache only for items that start together.
+  if (!kernel.persistent() || plan.key_items < 8 * blocks || segment.heads > segment.kv_heads) {
+    const int32_t items = blocks * (even ? 1 : 3) / (kernel.head_dim > 64 ? 2 : 1);
+    return order(CeilDiv(Max(1, items), tiles), 1);
+  }
+  const int32_t mean_steps = CeilDiv(rows_of(tiles / 2) + 1, kernel.tile_rows);
+  const bool wide = kernel.head_dim > kMaxPairedDim;
+  if (wide && mean_steps >= 100) return order(8, 1);  // Their rows, too, would not stay there.
+  // A turn takes about a step, so a strand's items should start at least so far apart. The L2 cache
+  // allows two and a half steps, or with wide heads one and a half.
+  const int32_t side_by_side = CeilDiv(blocks * (wide ? 3 : 5), 2 * mean_steps);
+  return order(side_by_side, side_by_side < 8 ? side_by_side : 4);
 }
 
 }  // namespace
@@ -141,7 +167,7 @@ Plan LayOutSegment(const Part& part, const Kernel& kernel, int32_t first_item, c
   plan.key_tiles = KeyTileCount(part, kernel);
   plan.key_items = static_cast<int32_t>(CountKeyItems(part, kernel));
   plan.strands = part.strands;
-  plan.group_strands = GroupStrands(forward, kernel, plan.key_tiles, gpu);
+  plan.order = OrderKeys(plan, kernel, gpu);
   return plan;
 }
 

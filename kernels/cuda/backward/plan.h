@@ -18,6 +18,7 @@
 #include <cstdint>
 
 #include "attnd/kernels/backward_segment.h"
+#include "kernels/cuda/backward/order.h"
 #include "kernels/cuda/plan/work.h"
 
 namespace attnd::gpu::backward {
@@ -111,9 +112,9 @@ struct Plan : SegmentPlan {
   Scratch scratch;
   Range keys;
   bool deterministic;
-  int32_t key_tiles;      // `keys` has this many tiles.
-  int32_t key_items;      // If dk and dv have separate items, this counts those of one gradient.
-  int32_t group_strands;  // This is to the key items what group_heads is to the others.
+  int32_t key_tiles;  // `keys` has this many tiles.
+  int32_t key_items;  // If dk and dv have separate items, this counts those of one gradient.
+  KeyOrder order;
   InputView dlse;
   Strands strands;
 
@@ -182,18 +183,16 @@ struct KeyItem {
   }
 };
 
-// Fills in key item number `index`, which is below plan.key_items. A head's tiles come in ascending
-// order, so an item's turn depends only on items before it. Under a causal mask, those are also the
-// longer ones.
+// Fills in key item number `index`, which is below plan.key_items.
 ATTND_HOST_DEVICE void DescribeKeys(const Plan& plan, int32_t index, int32_t tile_rows,
                                     int32_t tile_keys, KeyItem& item) {
   const Segment& segment = plan.segment;
   const int32_t strands = plan.strands.count;
-  const auto [sequence, head_strand, from_last] =
-      ItemPlace::Of(plan.key_items - 1 - index, segment.sequences, segment.kv_heads * strands,
-                    plan.group_strands, plan.key_tiles);
-  const int32_t kv_head = head_strand / strands, strand = head_strand % strands;
-  const int32_t key = plan.keys.begin + (plan.key_tiles - 1 - from_last) * tile_keys;
+  const KeyOrder::Place place = plan.order.At(index);
+  const int32_t flat_head = place.strand / strands, strand = place.strand % strands;
+  const int32_t sequence = segment.sequences.begin + flat_head / segment.kv_heads;
+  const int32_t kv_head = flat_head % segment.kv_heads;
+  const int32_t key = plan.keys.begin + place.tile * tile_keys;
   const Range keys = {key, Min(key + tile_keys, plan.keys.end)};
   item.plan = &plan;
   item.sequence = sequence;

@@ -113,7 +113,44 @@ TEST(KeyItems, TakeTheirTurnsInTheOrderOfTheirClaimsAndLeaveNoneOut) {
   });
 }
 
-TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRowsUpToDim128) {
+TEST(KeyOrder, GivesEachStrandAllItsTilesInAscendingOrder) {
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    test::Random random(seed);
+    const auto draw = [&](int32_t most) { return static_cast<int32_t>(random.Between(1, most)); };
+    const int32_t tiles = draw(14);
+    const KeyOrder order = {draw(12), tiles, draw(14), draw(tiles)};
+    std::vector<int32_t> next(order.strands);
+    for (int32_t index = 0; index < order.strands * tiles; ++index) {
+      const KeyOrder::Place place = order.At(index);
+      ASSERT_EQ(place.tile, next.at(place.strand)++) << "seed " << seed;
+    }
+    EXPECT_EQ(next, std::vector(order.strands, tiles)) << "seed " << seed;
+  }
+}
+
+TEST(Strands, GiveFewKeysManyItemsWhateverTheBatchAndTheOtherKvHeads) {
+  Kernel kernel = kTinyFused;
+  kernel.head_dim = kernel.tile_keys = kernel.tile_rows = 128;
+  const auto strands = [&](int64_t q_len, int64_t kv_len, int64_t ratio,
+                           const AttentionOptions& options = {}) {
+    const auto count = [&](int64_t batch, int64_t kv_heads) {
+      const test::Shape shape = {DType::kBFloat16, batch,   q_len, kv_len,
+                                 kv_heads * ratio, kv_heads};
+      return Part(BackwardSegmentOf(shape, options), kernel).strands.count;
+    };
+    EXPECT_EQ(count(1, 1), count(64, 8));
+    return count(1, 1);
+  };
+  EXPECT_EQ(strands(4096, 77, 1), 8);
+  EXPECT_EQ(strands(1 << 20, 77, 1), 128);
+  EXPECT_EQ(strands(4096, 4096, 32), 8);
+  EXPECT_EQ(strands(4096, 4096, 4), 1);
+  EXPECT_EQ(strands(500, 77, 1), 1);
+  EXPECT_EQ(strands(4096, 0, 1), 1);
+  EXPECT_EQ(strands(4096, 4096, 8, {.causal = true, .window_left = 128}), 1);
+}
+
+TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRows) {
   const auto name = [](const test::Shape& shape, AttentionOptions options = {}) {
     const Segment segment = BackwardSegmentOf(shape, std::move(options)).forward;
     return ChooseKernel(KernelsFor(Family::kSm90), segment, Stage::kBackward).value()->name;
@@ -129,7 +166,11 @@ TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRowsUpToDim128) {
             "sm90_backward_bfloat16_d64_dropout");
   EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64}, {.softcap = 1, .dropout = 0.1, .seed = 1}),
             "sm90_backward_bfloat16_d64_general");
-  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 129}), "sm90_backward_bfloat16_d256_general");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 129}), "sm90_backward_bfloat16_d192");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 192, 128}), "sm90_backward_bfloat16_d192_dv128");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 64, 193}), "sm90_backward_bfloat16_d256");
+  EXPECT_EQ(name({kType, 1, 64, 1, 1, 1, 256}, {.dropout = 0.1, .seed = 1}),
+            "sm90_backward_bfloat16_d256_general");
   EXPECT_EQ(name({DType::kFloat32, 1, 64, 1, 1, 1, 128}), "sm80_backward_float32_d128_general");
 }
 

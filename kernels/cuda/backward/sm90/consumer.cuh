@@ -1,4 +1,5 @@
-// A consumer warpgroup of the fused kernel runs the main loop over its 64 keys of each item.
+// A consumer warpgroup of the fused kernel runs the main loop over its 64 keys of each item. Head
+// dims past 128 have other consumers, in wide_consumer.cuh.
 //
 // A step has two bursts of products, (k q^T, v dout^T) and (dv, dk, dq). The consumers take turns,
 // so that each finds P and dS, and later hands dq over, while the tensor cores serve the other.
@@ -87,7 +88,7 @@ class FusedConsumer {
       });
     }
     ds_.Round(ds);
-    block_.ds[use_ % 2].Store(row_, ds_);
+    block_.buffers.ds[use_ % 2].Store(row_, ds_);
     p_.Round(p);
     FenceStores();
     block_.ds_ready.Arrive();
@@ -159,7 +160,8 @@ class FusedConsumer {
     // dq sums over the keys of both consumers.
     block_.ds_ready.Await(use_);
     sm90::BeginProducts();
-    sm90::MultiplySlabs(dq, block_.ds[use_ % 2], kByRows ? index_ : 0, k(), kByRows ? 0 : index_);
+    sm90::MultiplySlabs(dq, block_.buffers.ds[use_ % 2], kByRows ? index_ : 0, k(),
+                        kByRows ? 0 : index_);
     sm90::CommitProducts();
     turns_.Pass();
 
@@ -174,7 +176,8 @@ class FusedConsumer {
     sm90::Pin(dq);
     if (Uniform(turn.last)) {
       if (Uniform(turn.number) > 0) AddFetchedSums(dq);
-      StoreDq(item, visit, dq);
+      StoreDq<T>(item, visit.head, visit.tile * kRows + row_ % kRows,
+                 kByRows ? 0 : index_ * kBlockRows, dq);
     } else {
       StoreSums(dq, own_sums());
     }
@@ -183,20 +186,10 @@ class FusedConsumer {
   }
 
   ATTND_DEVICE void AddFetchedSums(Accumulator<kBlockRows>& dq) {
-    block_.sums_fetched[index_].Await(fetches_++);
+    block_.sums_ready[index_].Await(fetches_++);
     Accumulator<kBlockRows> sums;
     LoadSums(own_sums(), sums);
     dq.ForEach([&](float& value, int half, int i) { value += sums.at(half, i); });
-  }
-
-  ATTND_DEVICE void StoreDq(const KeyItem& item, KeyItem::Visit visit,
-                            const Accumulator<kBlockRows>& dq) const {
-    const int column = kByRows ? 0 : index_ * kBlockRows;
-    OutputRows to = item.dq;
-    to.out = static_cast<T*>(to.out) + visit.head * item.dq_head_stride + column;
-    to.columns -= column;
-    const int row = visit.tile * kRows + (kByRows ? row_ : row_ % kBlockRows);
-    StoreOutput<T>(to, row, dq, {{item.scale, item.scale}});  // k brought q_factor along.
   }
 
   ATTND_DEVICE void PinOperands() {
@@ -206,13 +199,10 @@ class FusedConsumer {
     sm90::Pin(dv_);
   }
 
-  // Lets wgmma and TMA read what this thread has stored in shared memory.
-  ATTND_DEVICE static void FenceStores() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
-
   ATTND_DEVICE typename Block::KeyTile& k() const { return block_.k[item_ % 2]; }
   ATTND_DEVICE int stage() const { return use_ % Block::kStages; }
   ATTND_DEVICE const typename Block::Step& step() const { return block_.steps[stage()]; }
-  ATTND_DEVICE float* own_sums() const { return &block_.dq[0][0] + row_ * kBlockRows; }
+  ATTND_DEVICE float* own_sums() const { return &block_.buffers.dq[0][0] + row_ * kBlockRows; }
 
   Block& block_;
   const int index_;

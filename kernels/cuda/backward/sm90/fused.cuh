@@ -6,6 +6,7 @@
 #include "kernels/cuda/backward/sm90/consumer.cuh"
 #include "kernels/cuda/backward/sm90/producer.cuh"
 #include "kernels/cuda/backward/sm90/summer.cuh"
+#include "kernels/cuda/backward/sm90/wide_consumer.cuh"
 #include "kernels/cuda/kernel.h"
 
 namespace attnd::gpu::backward {
@@ -20,7 +21,13 @@ __global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constan
   const int warp = Uniform(threadIdx.x / kWarpSize);
   if (warp >= 4) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    FusedConsumer<Block>(block, warp / 4 - 1).Run();
+    if constexpr (!Block::kWide) {
+      FusedConsumer<Block>(block, warp / 4 - 1).Run();
+    } else if (warp < 8) {
+      WideConsumer<Block, 0>(block).Run();
+    } else {
+      WideConsumer<Block, 1>(block).Run();
+    }
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (!sm90::ElectLane()) return;
@@ -34,9 +41,9 @@ __global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constan
   }
 }
 
-template <typename T, int kDim, Variant kVariant>
+template <typename T, int kDim, int kValueDim, Variant kVariant>
 Kernel MakeFused() {
-  using Block = FusedBlock<T, kDim, kVariant>;
+  using Block = FusedBlock<T, kDim, kValueDim, kVariant>;
   static_assert(sizeof(Block) <= kMaxHopperSharedBytes);
   return {.function = reinterpret_cast<const void*>(&Fused<Block>),
           .stage = Stage::kBackward,
@@ -44,7 +51,7 @@ Kernel MakeFused() {
           .dtype = kDTypeOf<T>,
           .variant = kVariant,
           .head_dim = kDim,
-          .value_dim = kDim,
+          .value_dim = kValueDim,
           .tile_rows = Block::kRows,
           .tile_keys = Block::kKeys,
           .threads = Block::kThreads,

@@ -27,9 +27,11 @@ ATTND_DEVICE void ScheduleKeys(const Launch& launch, Block& block) {
     DescribeKeys(plan, index - plan.items.begin, Block::kRows, Block::kKeys, item);
     block.items.Publish(n);
     const int key = item.keys().begin;
-    sm90::Prefetch<typename Block::KeyTile>(plan.v_map, key, item.kv_head, item.sequence);
-    block.k_ring.AwaitEmpty(n).ArriveAndLoad(block.k[n % 2], plan.k_map, key, item.kv_head,
-                                             item.sequence);
+    if constexpr (Block::kKeyStages == 1)
+      sm90::Prefetch<typename Block::KeyTile>(plan.k_map, key, item.kv_head, item.sequence);
+    sm90::Prefetch<typename Block::ValueTile>(plan.v_map, key, item.kv_head, item.sequence);
+    block.k_ring.AwaitEmpty(n).ArriveAndLoad(block.k[n % Block::kKeyStages], plan.k_map, key,
+                                             item.kv_head, item.sequence);
     block.v_ring.AwaitEmpty(n).ArriveAndLoad(block.v, plan.v_map, key, item.kv_head, item.sequence);
     block.items.AwaitDemand(n);
   }
@@ -49,8 +51,9 @@ ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
     }
     acquired = item.plan;
     const auto unmasked_for = [&](int consumer) {
-      const int key = item.keys().begin + consumer * sm90::kWarpgroupRows;
-      return item.UnmaskedTiles({key, key + sm90::kWarpgroupRows}, Block::kRows);
+      constexpr int kOwnKeys = Block::kWide ? Block::kKeys : sm90::kWarpgroupRows;
+      const int key = item.keys().begin + (Block::kWide ? 0 : consumer * kOwnKeys);
+      return item.UnmaskedTiles({key, key + kOwnKeys}, Block::kRows);
     };
     const Range unmasked[] = {unmasked_for(0), unmasked_for(1)};
     KeyItem::Visit visit = item.First();
@@ -77,8 +80,9 @@ ATTND_DEVICE void LoadRows(const Launch& launch, Block& block) {
       barrier.Load(block.q[stage], 0, item.plan->q_map, row, visit.head, item.sequence);
       barrier.Load(step.offset, item.scratch.Terms(visit.head, Term::kOffset) + row);
       barrier.Load(step.delta, item.scratch.Terms(visit.head, Term::kDelta) + row);
-      block.dout_ring.AwaitEmpty(use).ArriveAndLoad(block.dout[stage], item.plan->dout_map, row,
-                                                    visit.head, item.sequence);
+      block.dout_ring.AwaitEmpty(use).ArriveAndLoad(block.dout[use % Block::kDoutStages],
+                                                    item.plan->dout_map, row, visit.head,
+                                                    item.sequence);
     }
   }
 }

@@ -1,5 +1,5 @@
 // A summer is a thread of the fused kernel. It adds one consumer's dq to the sums in the scratch,
-// by TMA.
+// by TMA. A wide consumer adds to them itself, and its summer only keeps its turns.
 //
 // The items that visit a block of sums take turns in the order of their keys, which makes the sum
 // deterministic. The first stores instead of adding, so the sums are never cleared. The last
@@ -34,23 +34,32 @@ class Summer {
   using Count = cuda::atomic_ref<uint32_t, cuda::thread_scope_device>;
 
   ATTND_DEVICE void Step(const KeyItem& item, KeyItem::Visit visit) {
-    namespace ptx = cuda::ptx;
-    auto& buffer = block_.dq[consumer_];
-    const int index = visit.tile * Block::kConsumers + consumer_;
-    float* const sums = item.scratch.Sums(visit.head, 0) + int64_t{index} * kBlockRows * kBlockRows;
+    const int index = visit.tile * Block::kSumBlocks + Block::FirstSumBlock(consumer_);
     uint32_t* const count = item.scratch.Count(visit.head, index);
-    const auto [turn, last] = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
-    const bool adds = !last && !item.unseen;
-    const uint32_t wanted = item.unseen ? 0 : item.deterministic || last ? turn : Min(turn, 1);
-    PassAndAwait(count, wanted);
-    if (last && turn > 0) {
-      ptx::fence_proxy_async(ptx::space_global);
-      block_.sums_fetched[consumer_].template ArriveExpecting<decltype(buffer)>();
-      block_.sums_fetched[consumer_].Load(buffer, sums);
+    const Turn turn = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
+    const bool in_order = item.deterministic || turn.last;
+    PassAndAwait(count, item.unseen ? 0 : in_order ? turn.number : Min(turn.number, 1));
+    const bool adds = !turn.last && !item.unseen;
+    if constexpr (Block::kWide) {
+      block_.sums_ready[consumer_].Arrive();
+      block_.dq_ready[consumer_].Await(use_++);
+    } else {
+      Move(item.scratch.Sums(visit.head, 0) + int64_t{index} * kBlockRows * kBlockRows, turn, adds);
     }
+    if (adds) to_pass_ = count;
+  }
 
+  // Fetches the sums into the consumer's buffer, or adds that buffer to them.
+  ATTND_DEVICE void Move(float* sums, Turn turn, bool adds) {
+    namespace ptx = cuda::ptx;
+    auto& buffer = block_.buffers.dq[consumer_];
+    if (turn.last && turn.number > 0) {
+      ptx::fence_proxy_async(ptx::space_global);
+      block_.sums_ready[consumer_].template ArriveExpecting<decltype(buffer)>();
+      block_.sums_ready[consumer_].Load(buffer, sums);
+    }
     block_.dq_ready[consumer_].Await(use_++);
-    if (adds && turn == 0) {
+    if (adds && turn.number == 0) {
       ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, sums, buffer, sizeof(buffer));
     } else if (adds) {
       asm volatile(
@@ -61,7 +70,6 @@ class Summer {
     ptx::cp_async_bulk_commit_group();
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     block_.dq_taken[consumer_].Arrive();
-    if (adds) to_pass_ = count;
   }
 
   // Passes the previous step's turn on, and waits for this one's. Each takes round trips to the L2

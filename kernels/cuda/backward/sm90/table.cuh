@@ -20,10 +20,13 @@ Kernel MakeHopperSweep() {
 template <typename T>
 std::vector<Kernel> HopperKernels() {
   return {
-      MakeFused<T, 64, Variant::kPlain>(),
-      MakeFused<T, 128, Variant::kPlain>(),
-      MakeFused<T, 64, Variant::kDropout>(),
-      MakeFused<T, 128, Variant::kDropout>(),
+      MakeFused<T, 64, 64, Variant::kPlain>(),
+      MakeFused<T, 128, 128, Variant::kPlain>(),
+      MakeFused<T, 192, 128, Variant::kPlain>(),
+      MakeFused<T, 192, 192, Variant::kPlain>(),
+      MakeFused<T, 256, 256, Variant::kPlain>(),
+      MakeFused<T, 64, 64, Variant::kDropout>(),
+      MakeFused<T, 128, 128, Variant::kDropout>(),
       // <dtype, dim, streamed tokens, stages>. At d 256, dk and dv alone would fill the registers.
       MakeHopperSweep<T, 64, 64, 3>(),
       MakeHopperSweep<T, 128, 32, 3>(),
