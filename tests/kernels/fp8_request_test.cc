@@ -166,11 +166,10 @@ TEST_P(Conformance, Fp8RequestsAreRightOver131072Keys) {
   if (!GetParam().is_gpu) GTEST_SKIP() << "the Python tests have a smaller head dim for the CPU";
   constexpr int64_t kQueries = 4096, kChecked = 4;
   for (const int64_t dim : {128, 256}) {
-    const Case drawn = RandomCase({DType::kBFloat16, 1, kQueries, 131072, 1, 1, dim});
-    for (const auto& [mean, bound] : {std::pair(1.0f, 0.01), {0.0f, 0.04}}) {
-      Case c = drawn;
-      Edit(c.spec.v, c.v, [&](Place, float x) { return x + mean; });
-      c = Converted(std::move(c), DType::kFloat8E4M3);
+    Case c = RandomCase({DType::kFloat8E4M3, 1, kQueries, 131072, 1, 1, dim});
+    for (const auto& [mean, bound] : {std::pair(0, 0.04), {1, 0.01}}) {
+      if (mean == 1) Edit(c.spec.v, c.v, [](Place, float x) { return x + 1; });
+      c.spec.q.shape[1] = kQueries;
       const Result result = RunDense(c);
       c.spec.q.shape[1] = kChecked;
       EXPECT_LT(ErrorByNorm(c, result), bound) << "d " << dim << ", v around " << mean;

@@ -55,6 +55,10 @@ Bytes EveryMagnitude(DType dtype, bool shuffled) {
   return data;
 }
 
+// With kForks and kUnannounced, all sequences have the pages of the first, and a case needs only
+// the first's k and v. Only kForks lets the backend see that.
+enum class Sharing { kNone, kForks, kUnannounced };
+
 // Runs problems from dense tensors, or with k and v in FP8 pages that the backend has filled.
 class Fp8Runner {
  public:
@@ -80,8 +84,7 @@ class Fp8Runner {
     return data;
   }
 
-  // With `forks`, all sequences share the pages of the first.
-  Result Run(const Case& c, bool fp8_pages, bool forks = false) {
+  Result Run(const Case& c, bool fp8_pages, Sharing sharing = Sharing::kNone) {
     const Problem problem = c.problem();
     Buffers buffers = {
         .q = Upload(c.q),
@@ -99,7 +102,8 @@ class Fp8Runner {
         .key_indices = Upload(c.key_indices),
         .refused_indices =
             Upload(std::vector(problem.bytes().refused_indices / sizeof(int32_t), kNoKey))};
-    if (fp8_pages) FillPages(problem, forks, buffers);
+    if (fp8_pages) FillPages(problem, sharing != Sharing::kNone, buffers);
+    if (sharing == Sharing::kUnannounced) buffers.page_table.host_pages = nullptr;
     std::vector<Segment> segments = problem.Segments(buffers);
     for (Segment& segment : segments) {
       segment.scratch = Upload(Bytes(backend_.Plan(segment).value().scratch_bytes, kPoison));
@@ -122,8 +126,7 @@ class Fp8Runner {
     const int64_t page_bytes = rows * (dims[0] + dims[1] + 8);
     const int64_t width = CeilDiv<int64_t>(forks ? shape[1] : ends.back(), kPageTokens) + 1;
     table_.assign(width * (std::ssize(ends) - 1), -1);
-    int32_t left =
-        CeilDiv(static_cast<int32_t>(ends.back()), kPageTokens) + static_cast<int32_t>(ends.size());
+    auto left = static_cast<int32_t>(forks ? width : width + std::ssize(ends));
     buffers.page_table = {.batch_stride = width, .pool_pages = left, .host_pages = table_.data()};
     auto* const pool = Upload(std::vector<uint8_t>(left * page_bytes, 0xff));
     const auto codes = [&](int64_t page, int part) {
@@ -305,50 +308,57 @@ TEST_P(Conformance, Fp8PagesThatForksShareGiveTheSameBits) {
     }
     const Result apart = Fp8Runner(backend()).Run(c, /*fp8_pages=*/true);
     ExpectAccurate(AsStored(c), apart);
-    ExpectSameBits(c, apart, Fp8Runner(backend()).Run(c, /*fp8_pages=*/true, /*forks=*/true));
+    ExpectSameBits(c, apart, Fp8Runner(backend()).Run(c, /*fp8_pages=*/true, Sharing::kForks));
   }
 }
 
-// These shapes reach each Hopper kernel for FP8 pages, with several splits.
+// These shapes reach each Hopper kernel for FP8 pages. In the batch, a block takes many items and
+// folds their splits.
 TEST_P(Conformance, Fp8PagesGiveASequenceTheSameBitsAloneAndInABatch) {
   if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU has the bits of widened inputs";
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const int64_t dim : {48, 128, 256}) {
-      for (const int64_t q_len : {1, 45}) {
+      for (const int64_t q_len : {1, 23}) {
         const bool windowed = (dtype == DType::kFloat16) == (q_len == 1);
-        Shape shape = {dtype, 3, q_len, 2500, 18, 6, dim};
-        const AttentionOptions options = {
-            .causal = true, .window_left = windowed ? 2200 : kUnbounded, .sink_tokens = 3};
-        Case c = RandomCase(shape, options);
+        Case c = RandomCase(
+            {dtype, 1, q_len, 4500, 6, 2, dim},
+            {.causal = true, .window_left = windowed ? 4200 : kUnbounded, .sink_tokens = 3});
         // Some rows have scales that the quick way of widening can't take.
         Edit(c.spec.v, c.v, [&](Place at, float x) {
           return at.token % 97 != 0 ? x : std::ldexp(x, dtype == DType::kFloat16 ? -20 : 15);
         });
-        Result together = Fp8Runner(backend()).Run(c, /*fp8_pages=*/true);
-        ExpectAccurate(AsStored(c), together);
-        shape.batch = 1;
-        c.spec = MakeSpec(shape, options);
-        for (Bytes* data : {&c.q, &c.k, &c.v, &together.out}) data->resize(data->size() / 3);
-        together.lse.resize(together.lse.size() / 3);
-        ExpectSameBits(c, together, Fp8Runner(backend()).Run(c, /*fp8_pages=*/true));
+        const Result alone = Fp8Runner(backend()).Run(c, /*fp8_pages=*/true);
+        ExpectAccurate(AsStored(c), alone);
+
+        constexpr int kBatch = 260;
+        const auto repeated = [](const auto& one) {
+          auto all = one;
+          for (int i = 1; i < kBatch; ++i) all.insert(all.end(), one.begin(), one.end());
+          return all;
+        };
+        c.spec.q.shape[0] = c.spec.k.shape[0] = c.spec.v.shape[0] = kBatch;
+        c.q = repeated(c.q);
+        ExpectSameBits(c, {repeated(alone.out), repeated(alone.lse)},
+                       Fp8Runner(backend()).Run(c, /*fp8_pages=*/true, Sharing::kUnannounced));
       }
     }
   }
 }
 
-TEST_P(Conformance, SparsePatternsAreAccurateOverFp8PagesAndWithValueInKey) {
-  for (uint64_t seed = 0; seed < (GetParam().is_gpu ? 80 : 16); ++seed) {
+// This reaches each Hopper kernel for FP8, and is short enough for compute-sanitizer's racecheck.
+TEST_P(Conformance, Fp8OverAFewTilesIsAccurate) {
+  for (const int64_t dim : {64, 128, 256}) {
     if (!TakeNext()) continue;
-    Case c = DrawSparseCase(seed, /*indexed=*/seed % 4 > 0, {.max_length = 200});
-    if (seed % 8 == 1) {
-      Random random(seed);
-      c = RandomCase({kComputedTypes[seed / 8 % 3], 2, 2, 200, 80, 1, 576, 512});
-      DrawKeyIndices(c, random);
+    for (const int64_t q_len : {1, 70}) {
+      const Case c = RandomCase({DType::kBFloat16, 1, q_len, 400, 1, 1, dim}, {.causal = true});
+      ExpectAccurate(AsStored(c), Fp8Runner(backend()).Run(c, /*fp8_pages=*/true));
     }
-    Edit(c.spec.k, c.k,
-         [](Place at, float x) { return std::ldexp(x, -static_cast<int>(at.token % 5)); });
-    if (seed % 3 == 1) c = WithValueInKey(c);
-    ExpectAccurate(AsStored(c), Fp8Runner(backend()).Run(c, /*fp8_pages=*/true));
+    if (dim == 64) continue;
+    Case request = RandomCase({kFp8, 1, 70, 400, 1, 1, dim}, {.causal = true, .k_scale = {-1}});
+    const auto to_whole = [](Place, float x) { return std::round(x); };  // The scores are exact.
+    Edit(request.spec.q, request.q, to_whole);
+    Edit(request.spec.k, request.k, to_whole);
+    ExpectAccurate(request);
   }
 }
 

@@ -8,16 +8,14 @@
 
 namespace attnd::gpu::sm90::fp8 {
 
-// PageCodes holds one KV head of one page of K or V. Its elements are pairs of codes.
-template <int kDim>
-using PageCodes = SharedTile<uint16_t, kPageTokens, kDim / 2>;
+// A CodeRing holds tiles of K and V in FP8, on their way from the loaders to the widener.
+template <int kKeys, int kDim, int kStages>
+struct CodeRing {
+  using Codes = SharedTile<uint16_t, kKeys, kDim / 2>;  // Its elements are pairs of codes.
 
-// A PageRing holds the pages of K, or of V, on their way from the loader to the widener.
-template <int kDim, int kStages>
-struct PageRing {
-  PageCodes<kDim> codes[kStages];
+  Codes codes[kStages];
   // A row with no key has the scale 0, whatever its codes are. No stored scale is 0.
-  float scales[kStages][kPageTokens];
+  float scales[kStages][kKeys];
   Ring<kStages> ring;
 };
 
@@ -37,31 +35,39 @@ ATTND_DEVICE void Multiply(Accumulator<kDim>& d, const Operand<T, kKeys>& a,
   }
 }
 
-// kPages pages of K can wait to be widened, and as many of V.
-template <int kDim, int kWarpgroups, int kTileKeys, int kRingStages, int kPages, QLocation kQ,
+// kCodeStages tiles of K or V can wait to be widened.
+template <int kDim, int kWarpgroups, int kTileKeys, int kRingStages, int kCodeStages, QLocation kQ,
           int kResident = 1>
 struct PageTiling : Tiling<kDim, kDim, kWarpgroups, kTileKeys, kRingStages, kQ, kResident> {
   static_assert(kTileKeys % kPageTokens == 0);
-  static constexpr int kPageStages = kPages;
-  using Pages = PageRing<kDim, kPages>;
+  // A loader's uses of the ring lie up to three apart, and it may not run two phases ahead.
+  static_assert(kCodeStages >= 3);
+  using Waiting = CodeRing<kTileKeys, kDim, kCodeStages>;
   template <typename T>
   using ValueTile = SlicedTile<T, kTileKeys, kDim, Min(kDim, 128 / kResident)>;
-  static constexpr int kOtherBytes = 2 * sizeof(Pages);
+  static constexpr int kOtherBytes = sizeof(Waiting);
 };
 
 template <typename T, typename Sizes>
 struct PageBlock : Block<T, Variant::kPlain, Sizes> {
   // The widener's warpgroup follows the consumers.
   static constexpr int kAllThreads = (Sizes::kConsumers + 2) * kWarpgroupSize;
+  // Several consumers take a tile of K together with the tile of V before it. So within a task, V
+  // is widened this many steps after K.
+  static constexpr int kLag = Sizes::kConsumers > 1 ? 1 : 0;
+
+  // Returns how many tiles of a task are widened before its tile of K, or of V, in `step`.
+  ATTND_DEVICE static int TilesBefore(bool is_k, int step, int steps) {
+    return step + (is_k ? Max(0, step - kLag) : Min(steps, step + kLag + 1));
+  }
 
   ATTND_DEVICE void InitBarriers() {
-    // One lane of the loader announces the codes, and each lane brings two scales.
-    k_pages.ring.Init(kWarpgroupSize, /*writers=*/1 + kWarpSize);
-    v_pages.ring.Init(kWarpgroupSize, /*writers=*/1 + kWarpSize);
+    // One lane of a loader announces the codes, and each lane brings some scales.
+    waiting.ring.Init(kWarpgroupSize, /*writers=*/1 + kWarpSize);
     Block<T, Variant::kPlain, Sizes>::InitBarriers(/*tile_writers=*/kWarpgroupSize);
   }
 
-  typename Sizes::Pages k_pages, v_pages;
+  typename Sizes::Waiting waiting;
 };
 
 }  // namespace attnd::gpu::sm90::fp8

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 
 #include "kernels/cuda/sm90/fp8/page_block.cuh"
 #include "kernels/cuda/sm90/tile_loader.cuh"
@@ -18,17 +19,17 @@ ATTND_DEVICE void CopyScale(float& to, const float* from, bool inside) {
 }
 
 // Loads every task's pages of K, or of V. The codes come by TMA. One head's scales lie too far
-// apart for that, so each lane copies two of them.
+// apart for that, so each lane copies some of them.
 template <bool kLoadsK, typename Block>
-ATTND_DEVICE void LoadPages(const LaunchPlan& launch, Block& block,
-                            typename Block::Tiling::Pages& pages) {
-  using Tiling = typename Block::Tiling;
+ATTND_DEVICE void LoadPages(const LaunchPlan& launch, Block& block) {
+  constexpr int kKeys = Block::Tiling::kKeys;
+  auto& waiting = block.waiting;
   // The next task is asked for this many tiles ahead.
   constexpr int kNoticeTiles = 3;
   if (!launch.segments_on_device())
     PrefetchTensorMap(kLoadsK ? launch.inline_segments[0].k_map : launch.inline_segments[0].v_map);
   const SegmentPlan* acquired = nullptr;
-  uint32_t use = 0;
+  uint32_t first_use = 0;
   for (uint32_t n = 0; const int steps = Uniform(block.AwaitTask(n)); ++n) {
     const auto& task = block.task(n);
     const SegmentPlan* const plan = UniformPointer(task.plan);
@@ -46,26 +47,25 @@ ATTND_DEVICE void LoadPages(const LaunchPlan& launch, Block& block,
     for (int step = 0; step < steps; ++step) {
       if (kLoadsK && step == notice_step && ElectLane()) block.demand.Arrive();
       __syncwarp();
-      const int first = Uniform(task.KeyAt(step));
-      window.Cover(task, first, first + Tiling::kKeys - 1);
+      const int key = Uniform(task.KeyAt(step));
+      const uint32_t use = first_use + Block::TilesBefore(kLoadsK, step, steps);
+      const uint32_t stage = use % std::size(waiting.codes);
+      window.Cover(task, key, key + kKeys - 1);
+      Barrier& barrier = waiting.ring.AwaitEmpty(use);
+      if (ElectLane()) barrier.ArriveExpecting<typename Block::Tiling::Waiting::Codes>();
 #pragma unroll 1
-      for (int key = first; key < first + Tiling::kKeys; key += kPageTokens, ++use) {
-        const int page = window.PageOf(key), stage = use % Tiling::kPageStages;
-        const int rows = page < 0 ? 0 : kv_len - key;
-        const float* const from = lane_scales + page * scales.batch_stride;
-        Barrier& barrier = pages.ring.AwaitEmpty(use);
-        if (ElectLane()) {
-          barrier.ArriveExpecting<PageCodes<Tiling::kHeadDim>>();
-          barrier.Load(pages.codes[stage], 0, map, 0, head, page, policy);
-        }
+      for (int first = 0; first < kKeys; first += kPageTokens) {
+        const int page = window.PageOf(key + first), rows = page < 0 ? 0 : kv_len - key - first;
+        if (ElectLane()) barrier.Load(waiting.codes[stage], first, map, 0, head, page, policy);
 #pragma unroll
         for (int row = 0; row < kPageTokens; row += kWarpSize) {
-          CopyScale(pages.scales[stage][row + Lane()], from + row * scales.token_stride,
-                    row + Lane() < rows);
+          CopyScale(waiting.scales[stage][first + row + Lane()],
+                    lane_scales + scales.Offset(page, row, 0), row + Lane() < rows);
         }
-        barrier.ArriveAfterCopies();
       }
+      barrier.ArriveAfterCopies();
     }
+    first_use += 2 * steps;
   }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

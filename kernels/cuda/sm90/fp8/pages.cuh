@@ -21,9 +21,9 @@ ATTND_DEVICE void ProducePages(const LaunchPlan& launch, Block& block) {
       LoadQueries(launch, block);
     }
   } else if (warp == 2) {
-    LoadPages<true>(launch, block, block.k_pages);
+    LoadPages<true>(launch, block);
   } else {
-    LoadPages<false>(launch, block, block.v_pages);
+    LoadPages<false>(launch, block);
   }
 }
 
@@ -37,12 +37,16 @@ __global__ void __launch_bounds__(Block::kAllThreads, Block::Tiling::kBlocks)
   asm volatile("griddepcontrol.launch_dependents;");
   __syncthreads();
 
-  constexpr int kConsumers = Block::Tiling::kConsumers;
-  constexpr int kAtLaunch = 65536 / Block::Tiling::kBlocks / Block::kAllThreads / 8 * 8;
-  constexpr int kProducerRegisters = 24, kWidenerRegisters = 40;
-  constexpr int kConsumerRegisters =
-      Min(248, ((kConsumers + 2) * kAtLaunch - kProducerRegisters - kWidenerRegisters) /
-                   kConsumers / 8 * 8);
+  // A consumer needs its fragments and 32 more registers. The widener is quicker with more than 40,
+  // since it then seldom waits for a store to read its registers.
+  using Tiling = typename Block::Tiling;
+  constexpr int kConsumers = Tiling::kConsumers, kProducerRegisters = 24;
+  constexpr int kAtLaunch = 65536 / Tiling::kBlocks / Block::kAllThreads / 8 * 8;
+  constexpr int kLeft = (kConsumers + 2) * kAtLaunch - kProducerRegisters;
+  constexpr int kNeeded = Tiling::kValueDim / 2 + Tiling::kKeys * 3 / 4 +
+                          (Tiling::kQInRegisters ? Tiling::kHeadDim / 4 : 0) + 32;
+  constexpr int kWidenerRegisters = Min(72, kLeft - kConsumers * kNeeded);
+  constexpr int kConsumerRegisters = (kLeft - kWidenerRegisters) / kConsumers / 8 * 8;
   const int warpgroup = Uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));

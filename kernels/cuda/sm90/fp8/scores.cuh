@@ -15,14 +15,6 @@ namespace attnd::gpu::sm90::fp8 {
 // that the kernel gets; see repack.h. A factor for its rows is 1 or -1.
 template <typename T, int kRows, int kPairs>
 struct CodeTile : SharedTile<T, kRows, kPairs> {
-  ATTND_DEVICE void LoadScaled(int row, float factor, Operand<T, kPairs>& to) const {
-#pragma unroll
-    for (int block = 0; block < kPairs / 16; ++block)
-      this->LoadOperand(row, block, &to.x[4 * block]);
-#pragma unroll
-    for (uint32_t& codes : to.x) codes ^= SignBits(factor);
-  }
-
   ATTND_DEVICE void ScaleRows(int row, float factor) {
     constexpr int kRowWords = CodeTile::kRowBytes / sizeof(uint32_t);
 #pragma unroll 1
@@ -30,12 +22,9 @@ struct CodeTile : SharedTile<T, kRows, kPairs> {
       uint32_t* const words = reinterpret_cast<uint32_t*>(slab) + row * kRowWords;
 #pragma unroll 1
       for (int i = Lane(); i < kFragmentRows * kRowWords; i += kWarpSize)
-        words[i] ^= SignBits(factor);
+        words[i] ^= factor < 0 ? 0x80808080 : 0;
     }
   }
-
- private:
-  ATTND_DEVICE static uint32_t SignBits(float factor) { return factor < 0 ? 0x80808080 : 0; }
 };
 
 // Fp8Wgmma<N>::Issue() is Wgmma<N>::Issue() for a depth of 32 codes.
@@ -43,50 +32,33 @@ template <int kColumns>
 struct Fp8Wgmma;
 
 // clang-format off
-#define ATTND_DEFINE_FP8_WGMMA(N, ADD, B, A0, A1, A2, A3)                                          \
+#define ATTND_DEFINE_FP8_WGMMA(N, ADD, B, A)                                                       \
   template <>                                                                                      \
   struct Fp8Wgmma<N> {                                                                             \
     ATTND_DEVICE static void Issue(Accumulator<N>& d, uint64_t a, uint64_t b, bool accumulate) {   \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;\n"                                \
                    "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"                      \
-                   " {" ATTND_REGISTERS_##N "}, %" #A0 ", %" #B ", p, 1, 1; }"                     \
+                   " {" ATTND_REGISTERS_##N "}, %" #A ", %" #B ", p, 1, 1; }"                      \
                    : ATTND_BIND_##N                                                                \
                    : "r"(int{accumulate}), "l"(b), "l"(a));                                        \
-    }                                                                                              \
-    ATTND_DEVICE static void Issue(Accumulator<N>& d, const uint32_t* a, uint64_t b,               \
-                                   bool accumulate) {                                              \
-      asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;\n"                                \
-                   "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3"                      \
-                   " {" ATTND_REGISTERS_##N "}, {%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B    \
-                   ", p, 1, 1; }"                                                                  \
-                   : ATTND_BIND_##N                                                                \
-                   : "r"(int{accumulate}), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));    \
     }                                                                                              \
   };
 // clang-format on
 
-ATTND_DEFINE_FP8_WGMMA(64, 32, 33, 34, 35, 36, 37)
-ATTND_DEFINE_FP8_WGMMA(80, 40, 41, 42, 43, 44, 45)
-ATTND_DEFINE_FP8_WGMMA(96, 48, 49, 50, 51, 52, 53)
-ATTND_DEFINE_FP8_WGMMA(112, 56, 57, 58, 59, 60, 61)
-ATTND_DEFINE_FP8_WGMMA(128, 64, 65, 66, 67, 68, 69)
+ATTND_DEFINE_FP8_WGMMA(80, 40, 41, 42)
+ATTND_DEFINE_FP8_WGMMA(96, 48, 49, 50)
 
-// Starts d = a b^T, where `a` is an Operand or a CodeTile. The consumers' call finds this overload
-// by the type of `b`.
-template <typename T, int kColumns, int kPairs, typename Left>
-ATTND_DEVICE void MultiplyTransposed(Accumulator<kColumns>& d, const Left& a,
+// Starts d = a b^T. The consumers' call finds this overload by the type of the tiles.
+template <typename T, int kColumns, int kPairs>
+ATTND_DEVICE void MultiplyTransposed(Accumulator<kColumns>& d,
+                                     const CodeTile<T, kWarpgroupRows, kPairs>& a,
                                      const CodeTile<T, kColumns, kPairs>& b) {
-  const MatrixDescriptor right(b);
+  const MatrixDescriptor left(a), right(b);
 #pragma unroll
   for (int block = 0; block < kPairs / 16; ++block) {
     const auto offset = [&](int slab_bytes) { return block / 4 * slab_bytes + block % 4 * 32; };
-    const uint64_t b_block = right.At(offset(b.kSlabBytes));
-    if constexpr (std::is_same_v<Left, Operand<T, kPairs>>) {
-      Fp8Wgmma<kColumns>::Issue(d, &a.x[4 * block], b_block, block > 0);
-    } else {
-      Fp8Wgmma<kColumns>::Issue(d, MatrixDescriptor(a).At(offset(a.kSlabBytes)), b_block,
-                                block > 0);
-    }
+    Fp8Wgmma<kColumns>::Issue(d, left.At(offset(a.kSlabBytes)), right.At(offset(b.kSlabBytes)),
+                              block > 0);
   }
 }
 
@@ -108,8 +80,9 @@ struct ScaledItem : WorkItem {
   }
 };
 
-template <int kDim, int kWarpgroups, int kTileKeys, int kRingStages, QLocation kQ>
-struct ScoreTiling : Tiling<kDim / 2, kDim, kWarpgroups, kTileKeys, kRingStages, kQ> {
+template <int kDim, int kWarpgroups, int kTileKeys, int kRingStages>
+struct ScoreTiling
+    : Tiling<kDim / 2, kDim, kWarpgroups, kTileKeys, kRingStages, QLocation::kShared> {
   using Item = ScaledItem;
   template <typename T, int kRows>
   using KeyTile = CodeTile<T, kRows, kDim / 2>;

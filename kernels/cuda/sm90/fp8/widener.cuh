@@ -1,12 +1,13 @@
 // The widener is a warpgroup that turns pages of FP8 into tiles of K and V. A tile then holds what
 // pages of the 16-bit type would give, so the consumers are the usual ones.
 //
-// Each thread takes half a row of a page, and so needs one scale. The widener shares its schedulers
+// Each thread works within one row, and so needs one scale. The widener shares its schedulers
 // with the consumers, so it takes a quick way that is right for nearly every row. It does the other
 // rows again.
 #pragma once
 
 #include <cstdint>
+#include <iterator>
 
 #include "kernels/cuda/sm80/fp8_copy.cuh"
 #include "kernels/cuda/sm90/fp8/page_block.cuh"
@@ -71,30 +72,29 @@ class QuickWidening<__nv_bfloat16> {
   uint32_t flaws_;
 };
 
-// A HalfRow is the calling thread's share of a page: some chunks of 16 codes, and their place in a
-// tile. The lanes of a warp have adjacent rows, which the swizzle spreads over all banks.
+// A RowShare is the calling thread's share of a tile: some chunks of 16 codes in one row, and their
+// place once they are widened. The lanes of a warp have adjacent rows, which the swizzle spreads
+// over all banks.
 template <typename T, int kKeys, int kDim>
-class HalfRow {
+class RowShare {
  public:
-  ATTND_DEVICE static int Row() { return threadIdx.x % kPageTokens; }
+  ATTND_DEVICE static int Row() { return threadIdx.x % kKeys; }
 
-  // The page goes to the rows from `first_row` of the tile.
-  ATTND_DEVICE HalfRow(const PageCodes<kDim>& codes, SharedTile<T, kKeys, kDim>& tile,
-                       int first_row)
+  ATTND_DEVICE RowShare(const SharedTile<uint16_t, kKeys, kDim / 2>& codes,
+                        SharedTile<T, kKeys, kDim>& tile)
       : from_(codes.Address(0, 0, Row(), FirstChunk())),
-        to_(tile.Address(first_row, 0, Row(), 2 * FirstChunk())) {}
+        to_(tile.Address(0, 0, Row(), 2 * FirstChunk())) {}
 
   ATTND_DEVICE void Widen(float scale) const {
     QuickWidening<T> quick(scale);
-    constexpr int kInFlight = Min(kChunks, 4);
+    constexpr int kAhead = Min(kChunks, 2);  // The loads run this many chunks ahead.
+    uint4 chunks[kChunks];
 #pragma unroll
-    for (int first = 0; first < kChunks; first += kInFlight) {
-      uint4 chunks[kInFlight];
+    for (int n = 0; n < kAhead; ++n) chunks[n] = Load(n);
 #pragma unroll
-      for (int n = 0; n < kInFlight; ++n) chunks[n] = Load(first + n);
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n)
-        Store(first + n, chunks[n], [&](uint32_t codes) { return quick.Widen(codes); });
+    for (int n = 0; n < kChunks; ++n) {
+      if (n + kAhead < kChunks) chunks[n + kAhead] = Load(n + kAhead);
+      Store(n, chunks[n], [&](uint32_t codes) { return quick.Widen(codes); });
     }
     if (quick.was_exact()) return;
 #pragma unroll 1
@@ -107,9 +107,9 @@ class HalfRow {
   }
 
  private:
-  static constexpr int kChunks = kDim / 32;
+  static constexpr int kChunks = kKeys * kDim / 16 / kWarpgroupSize;
 
-  ATTND_DEVICE static int FirstChunk() { return threadIdx.x / kPageTokens % 2 * kChunks; }
+  ATTND_DEVICE static int FirstChunk() { return threadIdx.x % kWarpgroupSize / kKeys * kChunks; }
 
   ATTND_DEVICE uint4 Load(int n) const {
     uint4 chunk;
@@ -136,39 +136,37 @@ class HalfRow {
   const uint32_t from_, to_;  // These are the addresses of the first chunks.
 };
 
-// Fills the block's tile number `use` of K, or of V.
-template <typename T, int kKeys, int kDim, int kPageStages, int kStages>
-ATTND_DEVICE void WidenTile(PageRing<kDim, kPageStages>& pages, Ring<kStages>& ring,
-                            SharedTile<T, kKeys, kDim>* tiles, uint32_t use) {
-  using Share = HalfRow<T, kKeys, kDim>;
-  constexpr int kPages = kKeys / kPageTokens;
-  ring.AwaitEmpty(use);
-#pragma unroll
-  for (int n = 0; n < kPages; ++n) {
-    const uint32_t page = use * kPages + n, stage = page % kPageStages;
-    pages.ring.AwaitFull(page);
-    Share(pages.codes[stage], tiles[use % kStages], n * kPageTokens)
-        .Widen(pages.scales[stage][Share::Row()]);
-    __syncwarp();
-    pages.ring.Release(page);
-  }
+// Widens the waiting tile number `from` into the block's tile number `to` of K, or of V.
+template <typename Block>
+ATTND_DEVICE void WidenTile(Block& block, uint32_t from, bool is_k, uint32_t to) {
+  using Tiling = typename Block::Tiling;
+  auto& waiting = block.waiting;
+  auto& ring = is_k ? block.k_ring : block.v_ring;
+  const uint32_t stage = from % std::size(waiting.codes);
+  const RowShare<typename Block::T, Tiling::kKeys, Tiling::kHeadDim> share(
+      waiting.codes[stage], is_k ? block.k[to % Tiling::kStages] : block.v[to % Tiling::kStages]);
+  waiting.ring.AwaitFull(from);
+  const float scale = waiting.scales[stage][share.Row()];
+  ring.AwaitEmpty(to);
+  share.Widen(scale);
+  __syncwarp();
+  waiting.ring.Release(from);
   ptx::fence_proxy_async(ptx::space_shared);
-  ring.Fill(use);
+  ring.Fill(to);
 }
 
-// Fills every task's tiles, in the order in which the consumers want them.
+// Fills every task's tiles, in the order of PageBlock::TilesBefore().
 template <typename Block>
 ATTND_DEVICE void WidenTiles(Block& block) {
-  // Several consumers take a tile of K together with the tile of V before it.
-  constexpr int kLag = Block::Tiling::kConsumers > 1 ? 1 : 0;
-  uint32_t first = 0;
+  uint32_t k = 0, v = 0;  // These count the block's tiles of K and of V.
   for (uint32_t n = 0; const int steps = Uniform(block.AwaitTask(n)); ++n) {
 #pragma unroll 1
-    for (int step = 0; step < steps + kLag; ++step) {
-      if (step < steps) WidenTile(block.k_pages, block.k_ring, block.k, first + step);
-      if (step >= kLag) WidenTile(block.v_pages, block.v_ring, block.v, first + step - kLag);
+    for (const uint32_t end = k + steps; v != end;) {
+      const bool is_k = k != end && k - v <= Block::kLag;
+      WidenTile(block, k + v, is_k, is_k ? k : v);
+      k += is_k;
+      v += !is_k;
     }
-    first += steps;
   }
 }
 
