@@ -78,9 +78,10 @@ std::vector<const Kernel*> KernelsFor(Family newest) {
   for (const std::vector<Kernel>& list : lists) {
     for (const Kernel& kernel : list) {
       // Hopper's own tensor core instructions have no float32. Nor has it kernels for key indices,
-      // or for FP8 pages with every option.
+      // for FP8 pages with every option, or for the backward pass of wide heads.
       const bool everywhere = kernel.dtype == DType::kFloat32 ||
                               (kernel.fp8 && kernel.family == Family::kSm80) ||
+                              (kernel.wide() && kernel.stage == Stage::kBackward) ||
                               kernel.variant == Variant::kIndexed ||
                               kernel.stage == Stage::kPrepare || kernel.stage == Stage::kFinish;
       if (kernel.family == newest || everywhere) kernels.push_back(&kernel);
@@ -107,11 +108,10 @@ absl::StatusOr<const Kernel*> ChooseKernel(const std::vector<const Kernel*>& ker
       return kernel;
     }
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "head dim (", segment.head_dim >= segment.value_dim ? "q" : "v", ".shape): got ",
-      Max(segment.head_dim, segment.value_dim), ", expected at most ",
-      stage == Stage::kForward ? CudaAttention::kMaxHeadDim : CudaAttention::kMaxBackwardHeadDim,
-      " on a GPU", stage == Stage::kForward ? "" : " in the backward pass"));
+  return absl::InvalidArgumentError(
+      absl::StrCat("head dim (", segment.head_dim >= segment.value_dim ? "q" : "v", ".shape): got ",
+                   Max(segment.head_dim, segment.value_dim), ", expected at most ",
+                   CudaAttention::kMaxHeadDim, " on a GPU"));
 }
 
 }  // namespace attnd::gpu

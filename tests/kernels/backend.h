@@ -37,8 +37,7 @@ class Backend {
 
 struct BackendKind {
   std::string name;
-  // The largest head dim of the backward pass and of the fast kernels. The forward pass takes
-  // kMaxHeadDim.
+  // The largest head dim of the fast kernels. Slower ones go on to kMaxHeadDim.
   int64_t max_head_dim = 0;
   // How many of the costly cases to run: one in `thinning`.
   int thinning = 1;

@@ -223,6 +223,24 @@ TEST_P(BackwardConformance, HeadDimsUpToTheLimitAreAccurate) {
   ExpectRight(RandomCase({DType::kFloat32, 1, 70, 100, 1, 1, most}));
 }
 
+TEST_P(BackwardConformance, WideHeadsAreAccurateInBitsThatNoCutChanges) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU has one kernel for all head dims";
+  uint64_t seed = 0;
+  for (const auto& [d, dv] : {std::pair(576, 512), {257, 8}, {40, 385}, {512, 576}}) {
+    for (const DType dtype : kGradientTypes) {
+      ProblemSpec spec = MakeSpec({dtype, 2, 70, 150, 2, 1, d, dv}, {.causal = ++seed % 2 == 0});
+      if (seed % 4 == 1) spec.options = {.softcap = 3, .sinks = {0, 1}, .dropout = 0.2, .seed = 1};
+      if (seed % 4 == 2) spec.bias = {DType::kFloat32, {70, 150}};
+      Case forward = RandomCase(spec, seed);
+      if (seed % 8 == 2) Fill(*spec.bias, forward.bias, -8192);  // Its lse is too coarse.
+      const BackwardCase c = WithAllGradients(Prepare(forward));
+      const Gradients whole = Differentiate(c);
+      ExpectRight(c, whole);
+      ExpectSame(c, whole, RunInSlices(backend(), c, seed));
+    }
+  }
+}
+
 TEST_P(BackwardConformance, HardCasesAreAccurate) {
   for (const HardCases& kind : BackwardHardCases()) {
     SCOPED_TRACE(kind.name);

@@ -50,7 +50,7 @@ class CudaBackend final : public Backend {
 
 BackendKind Kind(const char* name, bool force_portable) {
   return {.name = name,
-          .max_head_dim = CudaAttention::kMaxBackwardHeadDim,
+          .max_head_dim = 256,
           .is_gpu = true,
           .create = [force_portable]() -> absl::StatusOr<std::unique_ptr<Backend>> {
             int devices = 0;

@@ -115,25 +115,36 @@ class Prepare {
     }
   }
 
+  // Adds q k^T for one step. A head with more than kDim columns goes in slices, so that its q has
+  // to be loaded again each time.
+  ATTND_DEVICE void AddProducts(int step, int first_row, typename Math::Scores& scores) {
+    const Segment& s = item_.segment;
+    const bool loads_q = step == 0 || s.head_dim > kDim;
+#pragma unroll 1
+    for (int column = 0; column < s.head_dim; column += kDim) {
+      const Source q = Source::Queries(s, item_.sequence, item_.head);
+      const Source k = Source::Keys(s, s.k, s.head_dim, item_.sequence, item_.kv_head);
+      if (loads_q) q.FromColumn(column).StartCopy(q_, item_.rows.begin);
+      k.FromColumn(column).StartCopy(k_, item_.TileAt(step) * kKeys);
+      sm80::AwaitCopies();
+      Math(q_, first_row, loads_q ? item_.q_factor : 1).AddScores(scores, k_);
+      __syncthreads();
+    }
+  }
+
   // Puts the largest score and the sum in the place of each coarse lse.
   ATTND_DEVICE void RepeatSoftmax() {
     const Segment& segment = item_.segment;
     if (threadIdx.x == 0) item_.SelectTiles({0, kMaxSequenceLength}, kKeys);
-    Source::Queries(segment, item_.sequence, item_.head).StartCopy(q_, item_.rows.begin);
-    sm80::AwaitCopies();
+    __syncthreads();
     const int first_row = threadIdx.x / kWarpSize * kFragmentRows;
-    const Math math(q_, first_row, item_.q_factor);
     OnlineSoftmax<T> softmax;
 #pragma unroll 1
     for (int step = 0; step < item_.steps; ++step) {
-      Source::Keys(segment, segment.k, segment.head_dim, item_.sequence, item_.kv_head)
-          .StartCopy(k_, item_.TileAt(step) * kKeys);
-      sm80::AwaitCopies();
       typename Math::Scores scores = {};
-      math.AddScores(scores, k_);
+      AddProducts(step, first_row, scores);
       FinishScores<Variant::kGeneral>(item_, first_row, {step}, /*masked=*/true, scores[0]);
       softmax.template Absorb</*kAtMaximum=*/true>(scores[0], scores[0]);
-      __syncthreads();
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -29,6 +29,14 @@ ATTND_DEVICE void LoadSums(const float* from, Accumulator<kColumns>& sums) {
   }
 }
 
+// Returns the columns of a gradient from `column` on. If `partial` is set, it is in float32.
+template <typename T>
+ATTND_DEVICE OutputRows FromColumn(OutputRows rows, int column, bool partial = false) {
+  rows.out = static_cast<char*>(rows.out) + column * (partial ? sizeof(float) : sizeof(T));
+  rows.columns -= column;
+  return rows;
+}
+
 // Adds sums that other blocks have written during this launch, and so bypasses the L1 cache.
 template <int kColumns>
 ATTND_DEVICE void AddSumsFromL2(const float* from, Accumulator<kColumns>& sums) {

@@ -4,6 +4,9 @@
 //
 //   scores = own.x other.x^T      dP = own.y other.y^T
 //   dq or dk += dS other.x        dv += P other.y
+//
+// The *wide* form serves heads that fit neither the registers nor shared memory. It takes the
+// columns in slices of Tiling::kHeadDim, and makes a whole sweep for each slice of a gradient.
 #pragma once
 
 #include <cuda/ptx>
@@ -20,7 +23,8 @@
 
 namespace attnd::gpu::backward {
 
-template <typename T, Family kFamily, typename Math, typename Tiling, int kStages>
+template <typename T, Family kFamily, typename Math, typename Tiling, int kStages,
+          bool kWide = false>
 class Sweep {
  public:
   static constexpr int kThreads = Tiling::kWarps * kWarpSize;
@@ -45,6 +49,7 @@ class Sweep {
 
  private:
   static_assert(kOwn % kOther == 0, "a part's keys must start with a tile of either side");
+  static_assert(!kWide || (kStages == 1 && Tiling::kHeadDim > kMaxPairedDim));
   using Source = sm80::TileSource<T, kThreads, /*kPages=*/false>;
   using Scores = typename Math::Scores;
   using Output = typename Math::Output;
@@ -88,15 +93,14 @@ class Sweep {
     // Between parts the sums rest as they are, so a cut changes no bit.
     float* const sums = scratch.Sums(item_.head, item_.rows.begin + row);
     const bool has_rows = row < item_.rows.size();
-    Output dq = {};
-    if (!first_part && has_rows) LoadSums(sums, dq[0]);
+    Output dq;
 
-    const auto load = [&](int step, Stage& stage) {
+    const auto load = [&](int step, int column, Stage& stage) {
       const int key = item_.TileAt(steps_[step].index) * kOther;
-      keys_.x.StartCopy(stage.x, key);
-      keys_.y.StartCopy(stage.y, key);
+      keys_.x.FromColumn(column).StartCopy(stage.x, key);
+      keys_.y.FromColumn(column).StartCopy(stage.y, key);
     };
-    Stream<true>(rows_, item_.rows.begin, steps, load, [&](int step, Scores& p, Scores& ds) {
+    const auto compute = [&](int step, Scores& p, Scores& ds) {
       if (dropout().active()) {
         TileDropout<kOther>::OfSlots(item_, row, item_.TileAt(steps_[step].index) * kOther)
             .Multiply(ds[0]);
@@ -109,16 +113,21 @@ class Sweep {
         value *= Weight(p[0].at(half, i), base[half], factor[half]);
       });
       AddProduct(dq, ds, stages_[step % kStages].x);
-    });
+    };
 
-    if (last_part) {
-      const Segment& segment = plan.segment;
-      StoreOutput<T>(OutputRows::Of(plan.dq, segment.dtype, item_.sequence, item_.rows, item_.head,
-                                    segment.head_dim),
-                     row, dq[0], {{plan.scale(), plan.scale()}});
-    } else if (has_rows) {
-      StoreSums(dq[0], sums);
-    }
+    const Segment& segment = plan.segment;
+    ForEachSlice(segment.head_dim, [&](int column) {
+      dq[0] = {};
+      if (!first_part && has_rows) LoadSums(sums + kFragmentRows * column, dq[0]);
+      Stream<true>(rows_, item_.rows.begin, steps, column, load, compute);
+      if (last_part) {
+        const OutputRows to = OutputRows::Of(plan.dq, segment.dtype, item_.sequence, item_.rows,
+                                             item_.head, segment.head_dim);
+        StoreOutput<T>(FromColumn<T>(to, column), row, dq[0], {{plan.scale(), plan.scale()}});
+      } else if (has_rows) {
+        StoreSums(dq[0], sums + kFragmentRows * column);
+      }
+    });
   }
 
   template <bool kDk, bool kDv>
@@ -144,14 +153,16 @@ class Sweep {
     const int row = WarpRow();
     const int key = item.keys().begin + row;
     const Range unmasked = item.UnmaskedTiles({key, key + kFragmentRows}, kOther);
-    Output dk = {}, dv = {};
+    Output dk, dv;
 
-    const auto load = [&](int step, Stage& stage) {
+    const auto load = [&](int step, int column, Stage& stage) {
       const KeyItem::Visit loading = item.At(steps_[step].index);
       const int64_t heads = loading.head - item.heads.begin;
       const int first = loading.tile * kOther;
-      rows_.x.Shifted(heads * plan.segment.q.head_stride).StartCopy(stage.x, first);
-      rows_.y.Shifted(heads * plan.dout.head_stride).StartCopy(stage.y, first);
+      rows_.x.Shifted(heads * plan.segment.q.head_stride)
+          .FromColumn(column)
+          .StartCopy(stage.x, first);
+      rows_.y.Shifted(heads * plan.dout.head_stride).FromColumn(column).StartCopy(stage.y, first);
       if (const int term = threadIdx.x / (kOther / 4); term < kStreamedTerms) {
         const int at = threadIdx.x % (kOther / 4) * 4;
         sm80::Copy16(SharedAddress(&terms_[step % kStages][term][at]),
@@ -160,7 +171,7 @@ class Sweep {
       }
     };
     const int steps = Uniform(item.unseen ? 0 : item.steps - steps_.skipped());
-    Stream<kDk>(keys_, item.keys().begin, steps, load, [&](int step, Scores& p, Scores& ds) {
+    const auto compute = [&](int step, Scores& p, Scores& ds) {
       const auto terms = [&](Term term) { return terms_[step % kStages][static_cast<int>(term)]; };
       const KeyItem::Visit visit = item.At(steps_[step].index);
       const auto query = [&](int half) {
@@ -189,18 +200,28 @@ class Sweep {
         AddProduct(dv, p, stages_[step % kStages].y);
       }
       if constexpr (kDk) AddProduct(dk, ds, stages_[step % kStages].x);
-    });
+    };
 
-    if constexpr (kDk) StoreKeyGradient<T>(item.dk, item.partial, row, dk[0], plan.scale());
-    if constexpr (kDv) StoreKeyGradient<T>(item.dv, item.partial, row, dv[0], 1);
+    ForEachSlice((kDk ? item.dk : item.dv).columns, [&](int column) {
+      dk[0] = dv[0] = {};
+      Stream<kDk>(keys_, item.keys().begin, steps, column, load, compute);
+      const auto store = [&](const OutputRows& to, const Output& gradient, float factor) {
+        StoreKeyGradient<T>(FromColumn<T>(to, column, item.partial), item.partial, row, gradient[0],
+                            factor);
+      };
+      if constexpr (kDk) store(item.dk, dk, plan.scale());
+      if constexpr (kDv) store(item.dv, dv, 1);
+    });
   }
 
-  // Loads the own side from `token`, and then for each step calls load(step, stage) and later
-  // compute(step, products, dP). Without kDp, dP is 0.
+  // Loads the own side from `token`, and then for each step calls load(step, column, stage) and
+  // later compute(step, products, dP). The stage then holds the slice from `slice` on. Without kDp,
+  // dP is 0.
   template <bool kDp, typename Load, typename Compute>
-  ATTND_DEVICE void Stream(const Side& own, int token, int steps, Load load, Compute compute) {
+  ATTND_DEVICE void Stream(const Side& own, int token, int steps, int /*slice*/, Load load,
+                           Compute compute) requires(!kWide) {
     const auto start = [&](int step) {
-      if (step < steps) load(step, stages_[step % kStages]);
+      if (step < steps) load(step, 0, stages_[step % kStages]);
       sm80::CommitCopies();
     };
     own.x.StartCopy(own_x_, token);
@@ -219,6 +240,42 @@ class Sweep {
       x.AddScores(products, stages_[step % kStages].x);
       if constexpr (kDp) y.AddScores(dp, stages_[step % kStages].y);
       compute(step, products, dp);
+    }
+  }
+
+  // The wide form loads both sides again for each step, one slice at a time.
+  template <bool kDp, typename Load, typename Compute>
+  ATTND_DEVICE void Stream(const Side& own, int token, int steps, int slice, Load load,
+                           Compute compute) requires kWide {
+    const int columns = Max(item_.segment.head_dim, kDp ? item_.segment.value_dim : 0);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      Scores products = {}, dp = {};
+#pragma unroll 1
+      for (int column = 0; column < columns; column += Tiling::kHeadDim) {
+        __syncthreads();
+        own.x.FromColumn(column).StartCopy(own_x_, token);
+        if constexpr (kDp) own.y.FromColumn(column).StartCopy(own_y_, token);
+        load(step, column, stages_[0]);
+        sm80::AwaitCopies();
+        Math(own_x_, WarpRow(), item_.q_factor).AddScores(products, stages_[0].x);
+        if constexpr (kDp) Math(own_y_, WarpRow(), 1).AddScores(dp, stages_[0].y);
+      }
+      __syncthreads();
+      load(step, slice, stages_[0]);
+      sm80::AwaitCopies();
+      compute(step, products, dp);
+    }
+  }
+
+  // Calls visit(column) with the first column of each slice of a gradient.
+  template <typename Visit>
+  ATTND_DEVICE static void ForEachSlice(int columns, Visit visit) {
+    if constexpr (kWide) {
+#pragma unroll 1
+      for (int column = 0; column < columns; column += Tiling::kHeadDim) visit(column);
+    } else {
+      visit(0);
     }
   }
 

@@ -72,6 +72,13 @@ class TileSource {
     return shifted;
   }
 
+  // Returns a source for the columns from `column` on. There may be none.
+  ATTND_DEVICE TileSource FromColumn(int column) const {
+    TileSource rest = Shifted(column);
+    rest.columns_ -= column;
+    return rest;
+  }
+
   // Starts to fill `tile` from `token` on, a multiple of its rows. What lies outside the tensor
   // arrives as zeros.
   template <template <typename, int, int> typename Tile, int kRows, int kColumns>

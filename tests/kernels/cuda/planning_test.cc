@@ -182,14 +182,13 @@ TEST(KernelChoice, EveryHeadDimAndOptionHasAKernelOnEachFamily) {
             ASSERT_EQ(kernel.variant == Variant::kPlain, softcap == 0 && dtype != DType::kFloat32);
           }
         }
-        EXPECT_EQ(
-            ChooseKernel(kernels, segment, Stage::kBackward).status().message(),
-            "head dim (q.shape): got 257, expected at most 256 on a GPU in the backward pass");
         for (; segment.head_dim <= CudaAttention::kMaxHeadDim; ++segment.head_dim) {
           segment.value_dim = segment.head_dim;
           const Kernel& kernel = *ChooseKernel(kernels, segment).value();
           ASSERT_TRUE(kernel.wide());
           ASSERT_EQ(kernel.family, dtype == DType::kFloat32 ? Family::kSm80 : family);
+          for (const Stage stage : {Stage::kPrepare, Stage::kBackward, Stage::kFinish})
+            ASSERT_TRUE(ChooseKernel(kernels, segment, stage).ok());
         }
         EXPECT_EQ(ChooseKernel(kernels, segment).status().message(),
                   "head dim (q.shape): got 577, expected at most 576 on a GPU");

@@ -25,7 +25,6 @@ absl::Status CudaStatus(cudaError_t error, std::string_view action);
 class CudaAttention {
  public:
   static constexpr int kMaxHeadDim = 576;
-  static constexpr int kMaxBackwardHeadDim = 256;
 
   struct Options {
     int device = 0;
