@@ -82,6 +82,8 @@ absl::StatusOr<BackwardProblem> ValidateBackward(const BackwardRequest& request)
     return absl::InvalidArgumentError(
         "into.dbias: got a place, expected none without bias_gradient");
   }
+  if (request.forward.options.value_dim != 0 && !request.into.dv.empty())
+    return absl::InvalidArgumentError("into.dv: got a place, expected none with value_dim");
   ATTND_RETURN_IF_ERROR(CheckForwardData(request.forward));
   ATTND_RETURN_IF_ERROR(CheckData("dout", request.dout));
   ATTND_RETURN_IF_ERROR(CheckData("out", request.out));
@@ -196,7 +198,7 @@ absl::StatusOr<Gradients> Client::AttentionBackward(const BackwardRequest& reque
   const Deadline deadline = Deadline::Of(options, timeout());
   absl::StatusOr<Reply> reply = parts_->Send(ToWireRequest(request, problem, options.priority),
                                              problem.forward(), options, deadline);
-  if (reply.ok()) return ToGradients(*std::move(reply));
+  if (reply.ok()) return ToGradients(*std::move(reply), request.forward.options.value_dim == 0);
 
   // An older server refuses the fields that it doesn't know, or answers the forward request.
   if (absl::IsUnimplemented(reply.status()) || absl::IsInternal(reply.status())) {

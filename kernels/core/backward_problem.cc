@@ -30,11 +30,6 @@ absl::StatusOr<BackwardProblem> BackwardProblem::Create(BackwardSpec spec) {
     return absl::InvalidArgumentError(
         "q.dtype: got float8_e4m3fn, expected float32, float16 or bfloat16 in a backward request");
   }
-  if (forward.spec().options.value_dim != 0) {
-    return absl::InvalidArgumentError(
-        "value_dim: got one, expected none in a backward request; pass those columns of k as v, "
-        "and add dv to them in dk");
-  }
   if (forward.spec().key_indices) {
     return absl::InvalidArgumentError(
         "key_indices: got a tensor, expected none in a backward request; of the sparse patterns, "

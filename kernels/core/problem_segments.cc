@@ -204,15 +204,17 @@ BackwardSegment MakeBackwardSegment(const Problem& problem, const Dimensions& di
   const auto keys = [&](void* data, int64_t dim) {
     return DenseView(data, forward.dtype, run.first_key, run.kv_len, dims.kv_heads, dim);
   };
+  const bool value_in_key = spec.options.value_dim != 0;
   return {.forward = forward,
           .dout = queries(buffers.dout, dims.value_dim),
           .dq = queries(buffers.dq, dims.head_dim),
           .dk = keys(buffers.dk, dims.head_dim),
-          .dv = keys(buffers.dv, dims.value_dim),
+          .dv = value_in_key ? OutputView() : keys(buffers.dv, dims.value_dim),
           .dsinks = spec.options.sinks.empty() ? nullptr
                                                : buffers.dsinks + run.first_sequence * dims.heads,
           .sequences = forward.sequences,
-          .keys = {0, forward.kv_len}};
+          .keys = {0, forward.kv_len},
+          .value_in_key = value_in_key};
 }
 
 // One run where the sequences share their lengths and offsets, and otherwise one for each.

@@ -1,7 +1,6 @@
 #include "kernels/cuda/repack.h"
 
 #include <cstddef>
-#include <utility>
 
 #include "kernels/cuda/kernel_choice.h"
 
@@ -81,18 +80,23 @@ class Places {
 
   // Points an output to a place of its own if it needs one. Its tokens are copied back afterwards.
   void UnpackIfNeeded(OutputView& view, Shape shape, Range tokens) {
-    if (Addressable(view, segment_.batch, shape)) return;
-    const OutputView to = std::exchange(view, Take(shape));
-    if (tokens.empty()) return;
-    after.push_back({AsInput(view),
-                     {},
-                     to,
-                     segment_.dtype,
-                     segment_.sequences,
-                     tokens,
-                     shape.heads,
-                     shape.dim,
-                     shape.dim});
+    if (!Addressable(view, segment_.batch, shape)) view = Unpack(view, shape, tokens, false);
+  }
+
+  // Returns a place whose tokens are afterwards copied to `to`, or added to it.
+  OutputView Unpack(const OutputView& to, Shape shape, Range tokens, bool adds) {
+    const OutputView place = Take(shape);
+    if (tokens.empty()) return place;
+    after.push_back({.from = AsInput(place),
+                     .to = to,
+                     .dtype = segment_.dtype,
+                     .sequences = segment_.sequences,
+                     .tokens = tokens,
+                     .heads = shape.heads,
+                     .dim = shape.dim,
+                     .padded_dim = shape.dim,
+                     .adds = adds});
+    return place;
   }
 
   void AddCopiesTo(std::vector<RowCopy>& all_before, std::vector<RowCopy>& all_after) const {
@@ -187,8 +191,12 @@ BackwardSegment Place(BackwardSegment segment, Places& places) {
   places.PackIfNeeded(forward.out, places.out, {rows});
   places.PackIfNeeded(segment.dout, places.out, {rows});
   places.UnpackIfNeeded(segment.dq, places.q, {0, last ? forward.q_len : 0});
+  if (segment.value_in_key) {
+    segment.dv = places.Unpack(segment.dk, places.v, segment.keys, /*adds=*/true);
+  } else {
+    places.UnpackIfNeeded(segment.dv, places.v, segment.keys);
+  }
   places.UnpackIfNeeded(segment.dk, places.k, segment.keys);
-  places.UnpackIfNeeded(segment.dv, places.v, segment.keys);
   forward = WithPaddedDims(forward);
   return segment;
 }

@@ -89,6 +89,23 @@ __global__ void CopyRows(const __grid_constant__ CopyList list) {
   });
 }
 
+template <typename T>
+ATTND_DEVICE void AddElements(const RowCopy& copy, const Row& row) {
+  const T* const from = static_cast<const T*>(copy.from.data) + row.from;
+  T* const to = static_cast<T*>(copy.to.data) + row.to;
+  for (int i = threadIdx.x; i < copy.dim; i += blockDim.x)
+    to[i] = static_cast<T>(static_cast<float>(to[i]) + static_cast<float>(from[i]));
+}
+
+__global__ void AddRows(const __grid_constant__ CopyList list) {
+  const RowCopy& copy = list.copies[blockIdx.y];
+  ForEachRow(copy, [&](const Row& row) {
+    if (copy.dtype == DType::kFloat32) AddElements<float>(copy, row);
+    if (copy.dtype == DType::kFloat16) AddElements<__half>(copy, row);
+    if (copy.dtype == DType::kBFloat16) AddElements<__nv_bfloat16>(copy, row);
+  });
+}
+
 // Returns whether the copy widens to bfloat16, and all its rows are whole, aligned chunks.
 bool WidensChunks(const RowCopy& copy) {
   const auto aligned = [](const auto& view, int size) {
@@ -152,10 +169,12 @@ cudaError_t Launch(void (*kernel)(CopyList), int row_threads, std::span<const Ro
 }  // namespace
 
 cudaError_t LaunchRowCopies(std::span<const RowCopy> copies, cudaStream_t stream) {
-  std::vector<RowCopy> by_chunks, others;
-  for (const RowCopy& copy : copies) (WidensChunks(copy) ? by_chunks : others).push_back(copy);
-  const cudaError_t error = Launch(WidenChunks, /*row_threads=*/4, by_chunks, stream);
-  return error != cudaSuccess ? error : Launch(CopyRows, /*row_threads=*/16, others, stream);
+  std::vector<RowCopy> by_chunks, adding, others;
+  for (const RowCopy& copy : copies)
+    (copy.adds ? adding : WidensChunks(copy) ? by_chunks : others).push_back(copy);
+  cudaError_t error = Launch(WidenChunks, /*row_threads=*/4, by_chunks, stream);
+  if (error == cudaSuccess) error = Launch(CopyRows, /*row_threads=*/16, others, stream);
+  return error != cudaSuccess ? error : Launch(AddRows, /*row_threads=*/32, adding, stream);
 }
 
 }  // namespace attnd::gpu

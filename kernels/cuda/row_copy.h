@@ -25,9 +25,10 @@ struct RowCopy {
   // `heads_per_scale` heads shares a scale.
   InputView scales;
   int32_t heads_per_scale = 1;
+  bool adds = false;  // If this is set, the `dim` elements are added to those that `to` holds.
 };
 
-// Queues the copies, many to a launch.
+// Queues the copies, many to a launch. Those that add run after all others.
 cudaError_t LaunchRowCopies(std::span<const RowCopy> copies, cudaStream_t stream);
 
 }  // namespace attnd::gpu

@@ -75,6 +75,13 @@ struct Chain {
     if (!sums.dsinks.empty())
       sums.dsinks[in.slot % sums.dsinks.size()] += sign * softmax.sink * delta;
   }
+
+  // Adds each row of dv to the first columns of dk's, and leaves no dv.
+  void MoveDvIntoDk(const Dimensions& dims) {
+    for (int64_t i = 0; i < std::ssize(sums.dv); ++i)
+      sums.dk[i / dims.value_dim * dims.head_dim + i % dims.value_dim] += sums.dv[i];
+    sums.dv.clear();
+  }
 };
 
 template <typename T>
@@ -148,6 +155,12 @@ HeadGradients Differentiate(const BackwardProblem& problem, const BackwardBuffer
   }
   for (std::vector<float>* sums : {&rounded.sums.dq, &rounded.sums.dk, &rounded.sums.dv})
     round(*sums);
+  if (spec.options.value_dim != 0) {
+    exact.MoveDvIntoDk(dims);
+    absolute.MoveDvIntoDk(dims);
+    rounded.MoveDvIntoDk(dims);
+    round(rounded.sums.dk);
+  }
 
   const auto share = [&](GradientShare place, std::vector<double>& values,
                          const std::vector<double>& magnitudes, const std::vector<float>& stored) {

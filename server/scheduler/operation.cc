@@ -66,7 +66,7 @@ Operation::Tensor Operation::Find(Role role) const {
     case Role::kK:
       return {&spec.k, bytes.k};
     case Role::kV:
-      return {&spec.v, bytes.v};
+      return {role == Role::kDv && spec.options.value_dim != 0 ? nullptr : &spec.v, bytes.v};
     case Role::kBias:
       return optional(spec.bias, bytes.bias);
     case Role::kMask:

@@ -32,7 +32,7 @@ class Operation {
   int64_t most_segments() const;
 
   // In these four, the pass must use `role`. An absent tensor has 0 bytes. An absent bias,
-  // mask, pattern or dbias has no spec either.
+  // mask, pattern, dv or dbias has no spec either.
   bool has(Role role) const { return Find(role).spec != nullptr; }
   const TensorSpec& spec(Role role) const { return *Find(role).spec; }
   int64_t bytes(Role role) const { return Find(role).bytes; }

@@ -38,9 +38,11 @@ v1::Tensor& OutputOf(Reply& reply, Role role) {
   }
 }
 
-// Returns whether `reply` has the output `role` of its pass. It has dbias only on request.
+// Returns whether `reply` has the output `role` of its pass. It has dbias only on request, and no
+// dv where v is a part of k.
 template <typename Reply>
 bool Describes(const Reply& reply, Role role) {
+  if (role == Role::kDv) return reply.gradients().has_dv();
   return role != Role::kDbias || reply.gradients().has_dbias();
 }
 

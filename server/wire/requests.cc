@@ -181,6 +181,9 @@ absl::StatusOr<BackwardProblem> ToBackward(const v1::AttendRequest& request, Spe
   if (backward.has_dbias_region() && !backward.bias_gradient()) {
     return absl::InvalidArgumentError("dbias_region: got one, expected none without bias_gradient");
   }
+  if (backward.has_dv_region() && options.value_dim != 0) {
+    return absl::InvalidArgumentError("dv_region: got one, expected none with value_dim");
+  }
   BackwardSpec spec = {.deterministic = !backward.has_deterministic() || backward.deterministic(),
                        .dlse = std::move(specs[Role::kDlse]),
                        .bias_gradient = backward.bias_gradient()};

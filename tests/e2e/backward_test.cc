@@ -35,6 +35,21 @@ TEST_P(OnDevice, BackwardResultsThatNeedNotBeDeterministicAreAsAccurate) {
             "");
 }
 
+TEST_P(OnDevice, AVThatIsAPartOfKGetsItsGradientInDk) {
+  const client::Client& client = server().client();
+  const test::BackwardCase c = WithForwardPass(
+      client, test::WithValueInKey(test::RandomCase({DType::kBFloat16, 2, 9, 70, 2, 1, 320, 256})));
+  const test::Gradients unary = Send(client, c, Unary());
+  EXPECT_EQ(test::GradientFailure(c, unary), "");
+  EXPECT_EQ(test::BitDifference(c, unary, Send(client, c, Streamed(10'001))), "");
+
+  client::BackwardRequest request = RequestOf(c);
+  test::Bytes dv(8);
+  request.into.dv = dv;
+  ExpectFailure(client.AttentionBackward(request), absl::StatusCode::kInvalidArgument,
+                "into.dv: got a place");
+}
+
 TEST_P(OnDevice, TheBackwardPassSumsTheSinksGradientOverTheBatch) {
   const client::Client& client = server().client();
   test::BackwardCase c = WithForwardPass(

@@ -241,6 +241,29 @@ TEST_P(BackwardConformance, WideHeadsAreAccurateInBitsThatNoCutChanges) {
   }
 }
 
+TEST_P(BackwardConformance, AVThatIsAPartOfKAddsItsGradientToDk) {
+  for (uint64_t seed = 0; seed < 24; ++seed) {
+    if (!TakeNext()) continue;
+    const Shape latent = {kGradientTypes[seed % 3], 1, 20, 70, 2, 1, 576, 512};
+    Case whole = seed % 8 == 0 ? RandomCase(latent) : DrawCase(seed, {200, 48});
+    const int64_t size = SizeOf(whole.spec.k.dtype), d = whole.spec.k.shape.back();
+    const int64_t dv = whole.spec.v.shape.back() = std::min(whole.spec.v.shape.back(), d);
+    whole.v.clear();
+    for (auto row = whole.k.begin(); row != whole.k.end(); row += d * size)
+      whole.v.insert(whole.v.end(), row, row + dv * size);
+    BackwardCase c = WithAllGradients(Prepare(whole));
+    const Gradients apart = Differentiate(c);
+
+    c.forward = WithValueInKey(whole);
+    const Gradients joined = Differentiate(c);
+    ExpectRight(c, joined);
+    EXPECT_EQ(joined.dq, apart.dq);
+    EXPECT_THAT(joined.dv, testing::IsEmpty());
+    ExpectSame(c, joined, RunAlone(backend(), c, Layout::kUnaligned));
+    ExpectSame(c, joined, RunInSlices(backend(), c, seed));
+  }
+}
+
 TEST_P(BackwardConformance, HardCasesAreAccurate) {
   for (const HardCases& kind : BackwardHardCases()) {
     SCOPED_TRACE(kind.name);

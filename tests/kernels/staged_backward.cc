@@ -47,7 +47,8 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
   const Buffers host = c.inputs().forward;
   const Placed q = staged.Place(spec.q, host.q, layout);
   const Placed k = staged.Place(spec.k, host.k, layout);
-  const Placed v = staged.Place(spec.v, host.v, layout);
+  const bool has_v = spec.options.value_dim == 0;
+  const Placed v = has_v ? staged.Place(spec.v, host.v, layout) : k;
   const Placed out = staged.Place(out_spec, host.out, layout);
   const Placed lse = staged.Place(with_one_column(problem.forward().lse_spec()), host.lse, layout);
   // The gradients need not lie as their tensors do.
@@ -55,7 +56,7 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
   const Placed dout = staged.Place(out_spec, c.dout.data(), other);
   staged.gradients_ = {
       staged.Place(spec.q, nullptr, other), staged.Place(spec.k, nullptr, other),
-      staged.Place(spec.v, nullptr, other),
+      has_v ? staged.Place(spec.v, nullptr, other) : Placed(),
       staged.Place(with_one_column(problem.dsinks_spec()), nullptr, Layout::kDense)};
   const Placed dlse = staged.Place(with_one_column(problem.forward().lse_spec()),
                                    c.dlse.empty() ? nullptr : c.dlse.data(), other);
@@ -109,7 +110,7 @@ absl::StatusOr<StagedBackward> StagedBackward::Create(Backend& backend, const Ba
       if (!c.dlse.empty()) move(s.dlse, dlse, forward.q_len);
       move(s.dq, gradients.dq, forward.q_len);
       move(s.dk, gradients.dk, forward.kv_len);
-      move(s.dv, gradients.dv, forward.kv_len);
+      if (has_v) move(s.dv, gradients.dv, forward.kv_len);
     }
     return segments;
   };

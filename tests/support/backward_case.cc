@@ -93,7 +93,7 @@ std::string BitDifference(const BackwardCase& c, const Gradients& a, const Gradi
   };
   for (const std::string& difference :
        {like("dq", spec.q, &Gradients::dq), like("dk", spec.k, &Gradients::dk),
-        like("dv", spec.v, &Gradients::dv),
+        like("dv", spec.options.value_dim == 0 ? spec.v : spec.k, &Gradients::dv),
         TensorDifference("dsinks", DType::kFloat32, a.dsinks, b.dsinks, spec.q.shape.rbegin()[1],
                          1),
         TensorDifference("dbias", spec.bias.value_or(spec.q).dtype, a.dbias, b.dbias, 1, 1)}) {

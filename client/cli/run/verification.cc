@@ -43,8 +43,10 @@ double FlopsOfAKvHead(const ProblemSpec& spec) {
     return static_cast<double>(length);
   };
   const int64_t group = spec.q.shape.end()[-2] / spec.k.shape.end()[-2];
+  const int64_t value_dim =
+      spec.options.value_dim != 0 ? spec.options.value_dim : spec.v.shape.back();
   return longest(spec.q, spec.options.cu_seqlens_q) * longest(spec.k, spec.options.cu_seqlens_k) *
-         static_cast<double>(group * (6 * spec.q.shape.back() + 4 * spec.v.shape.back()));
+         static_cast<double>(group * (6 * spec.q.shape.back() + 4 * value_dim));
 }
 
 }  // namespace

@@ -103,6 +103,7 @@ WireRequest ToWireRequest(const BackwardRequest& request, const BackwardProblem&
                   {v1::TENSOR_ROLE_DK, request.forward.k.spec, request.into.dk},
                   {v1::TENSOR_ROLE_DV, request.forward.v.spec, request.into.dv},
                   {v1::TENSOR_ROLE_DSINKS, problem.dsinks_spec()}};
+  if (request.forward.options.value_dim != 0) wire.outputs.erase(wire.outputs.begin() + 2);
   if (request.bias_gradient && request.forward.bias) {
     wire.header.mutable_backward()->set_bias_gradient(true);
     wire.outputs.push_back({v1::TENSOR_ROLE_DBIAS, request.forward.bias->spec, request.into.dbias});
@@ -148,7 +149,8 @@ Result ToResult(Reply reply) {
   return {take(0), take(1), std::move(reply.stats), reply.transport, reply.retries, reply.parts};
 }
 
-absl::StatusOr<Gradients> ToGradients(Reply reply) {
+absl::StatusOr<Gradients> ToGradients(Reply reply, bool has_dv) {
+  if (!has_dv) reply.tensors.emplace(reply.tensors.begin() + 2);
   ATTND_ASSIGN_OR_RETURN(Tensor dsinks, SumOverBatch(reply.tensors[3]));
   const auto take = [&](int output) { return std::move(reply.tensors[output]); };
   return Gradients{

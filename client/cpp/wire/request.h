@@ -107,7 +107,7 @@ absl::Status CheckPlaces(const WireRequest& request);
 absl::StatusOr<Tensor> TensorFor(const Output& output, BufferPool& buffers);
 
 Result ToResult(Reply reply);
-absl::StatusOr<Gradients> ToGradients(Reply reply);
+absl::StatusOr<Gradients> ToGradients(Reply reply, bool has_dv);
 
 // Gives a forward result that came in one piece to options.on_block.
 void ReportAsOneBlock(const Tensor& out, const Tensor& lse, const CallOptions& options);

@@ -173,6 +173,7 @@ type Gradients struct {
 	// sees.
 	Dq *Tensor `protobuf:"bytes,1,opt,name=dq,proto3" json:"dq,omitempty"`
 	Dk *Tensor `protobuf:"bytes,2,opt,name=dk,proto3" json:"dk,omitempty"`
+	// Absent with AttentionOptions.value_dim. The first columns of dk then include it.
 	Dv *Tensor `protobuf:"bytes,3,opt,name=dv,proto3" json:"dv,omitempty"`
 	// [batch, heads], float32, or [batch, 0] without sinks. Each sequence's share: the sinks'
 	// gradient is the sum over the batch.

@@ -86,8 +86,8 @@ type AttentionOptions struct {
 	// The larger one may have 2^29 sequences and 2^16 heads.
 	FirstSequence int64 `protobuf:"varint,14,opt,name=first_sequence,json=firstSequence,proto3" json:"first_sequence,omitempty"`
 	FirstHead     int64 `protobuf:"varint,15,opt,name=first_head,json=firstHead,proto3" json:"first_head,omitempty"`
-	// With FEATURE_VALUE_IN_KEY, for a stateless forward request. When positive, the request has no
-	// v, and the first value_dim columns of k take its place.
+	// With FEATURE_VALUE_IN_KEY, for a stateless request. When positive, the request has no v, and
+	// the first value_dim columns of k take its place. Their gradient is then a part of dk.
 	ValueDim int64 `protobuf:"varint,18,opt,name=value_dim,json=valueDim,proto3" json:"value_dim,omitempty"`
 	// With FEATURE_FP8_REQUESTS, for a stateless forward request whose q, k and v are FP8. Each list
 	// is empty (1), or holds finite factors: one, one for each KV head, or [batch, kv_heads] of them

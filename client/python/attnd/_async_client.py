@@ -60,7 +60,7 @@ class AsyncClient(BaseClient):
         dout: Array,
         q: ArrayT,
         k: Array,
-        v: Array,
+        v: Array | None,
         out: Array,
         lse: Array,
         *,

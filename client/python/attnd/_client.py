@@ -90,7 +90,7 @@ class Client(BaseClient):
         dout: Array,
         q: ArrayT,
         k: Array,
-        v: Array,
+        v: Array | None,
         out: Array,
         lse: Array,
         *,

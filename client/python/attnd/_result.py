@@ -51,7 +51,7 @@ class Gradients(Generic[ArrayT]):
     Attributes:
         dq: In q's dtype and shape.
         dk: In k's.
-        dv: In v's.
+        dv: In v's. With `value_dim` it has no columns, since the first columns of dk include it.
         dsinks: [heads], float32, summed over the batch. None without `sinks`.
         stats: What the request cost on the server.
         retries: How often the request was sent again.

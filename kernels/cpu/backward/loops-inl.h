@@ -134,11 +134,19 @@ inline void DifferentiateBlock(const BackwardTask& task, Range block, BackwardTi
 
   for (int i = 0; i < block.size(); ++i) {
     const int key = block.begin + i;
-    WriteGradient(memory + layout.dk + i * layout.k_stride, tiles.operands().score_scale(),
-                  forward.head_dim, forward.dtype, segment.dk,
+    float* const dk = memory + layout.dk + i * layout.k_stride;
+    float* const dv = memory + layout.dv + i * layout.v_stride;
+    float factor = tiles.operands().score_scale();
+    if (segment.value_in_key) {
+      for (int c = 0; c < forward.head_dim; ++c)
+        dk[c] = dk[c] * factor + (c < forward.value_dim ? dv[c] : 0);
+      factor = 1;
+    } else {
+      WriteRow(dv, 1, forward.value_dim, forward.dtype, segment.dv.data,
+               segment.dv.Offset(task.sequence, key, task.kv_head));
+    }
+    WriteGradient(dk, factor, forward.head_dim, forward.dtype, segment.dk,
                   segment.dk.Offset(task.sequence, key, task.kv_head));
-    WriteRow(memory + layout.dv + i * layout.v_stride, 1, forward.value_dim, forward.dtype,
-             segment.dv.data, segment.dv.Offset(task.sequence, key, task.kv_head));
   }
 }
 

@@ -53,6 +53,13 @@ def test_each_drop_in_meets_the_accuracy_rule(dtype):
         oracle.assert_accurate_gradients([*gradients, None], dout, *qkv, **options)
 
 
+def test_a_latent_k_gets_the_gradient_of_the_v_that_views_it():
+    def loss(attend, q, k):
+        return attend(q, k, k[..., :512], is_causal=True, enable_gqa=True).sin().sum()
+
+    assert_as_pytorch(loss, leaves((1, 2, 7, 576), (1, 1, 7, 576)))
+
+
 @pytest.mark.parametrize(
     ("shapes", "options"),
     [

@@ -58,6 +58,34 @@ def test_v_as_a_part_of_k_is_sent_once(client, transport, d, dv):
     assert result.stats.memory.input_bytes == q.nbytes + k.nbytes
 
 
+def test_the_gradient_of_a_part_of_k_is_in_dk_on_every_transport(device, monkeypatch):
+    with (
+        sharing_server(device=device) as server,
+        attnd.Client(server.address, connections=4) as client,
+        attnd.Client(server.address, shared_memory=True) as sharing,
+    ):
+        q, k, _ = random_qkv(np.float32, q_len=2, kv_len=2000, d=320)
+        forward = client.attention(q, k, None, value_dim=256)
+        dout, out, lse = forward.out[::-1].copy(), forward.out, forward.lse
+        apart = client.attention_backward(dout, q, k, k[..., :256], out, lse)
+        apart.dk[..., :256] += apart.dv
+
+        def backward(of, **options):
+            return of.attention_backward(dout, q, k, None, out, lse, value_dim=256, **options)
+
+        joined = backward(client)
+        assert joined.dv.shape == (*k.shape[:-1], 0)
+        assert joined.stats.memory.output_bytes == q.nbytes + k.nbytes
+        np.testing.assert_array_equal(joined.dq, apart.dq)
+        np.testing.assert_allclose(joined.dk, apart.dk, rtol=0, atol=2**-22 * abs(apart.dk).max())
+        monkeypatch.setattr("attnd._attend._LEAST_LANED_BYTES", 1 << 40)
+        split = backward(client)
+        assert parts_of(split) > 1
+        for other in split, backward(client, transport="stream"), backward(sharing):
+            assert (other.dq == joined.dq).all()
+            assert (other.dk == joined.dk).all()
+
+
 def test_splits_shared_memory_and_blocks_give_the_same_bits(device, monkeypatch):
     options = dict(value_dim=96, q_scale=[[0.5, 0.3], [0.2, 0.9]], k_scale=SCALES["k_scale"])
     with (
@@ -106,9 +134,7 @@ def test_a_bad_request_is_named(cpu_client, changes, cause):
         cpu_client.attention(**dict(q=Q, k=K, v=V) | changes)
 
 
-def test_neither_has_a_backward_pass(cpu_client):
+def test_fp8_has_no_backward_pass(cpu_client):
     result = cpu_client.attention(Q, K, V)
     with fails(match="q.dtype: got float8_e4m3fn, expected .* in a backward request"):
         cpu_client.attention_backward(result.out, Q, K, V, result.out, result.lse)
-    with fails(match="value_dim: got one, expected none in a backward request"):
-        cpu_client.attention_backward(result.out, Q, K, None, result.out, result.lse, value_dim=64)

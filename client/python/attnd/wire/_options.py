@@ -198,7 +198,7 @@ class Options(_CommonOptions, total=False):
             starts there. It then gets the same dropout as the larger one would.
         first_head: The same for its first head.
         value_dim: With v=None, the first value_dim columns of k take the place of v. They are
-            sent and stored once. The backward pass doesn't take it.
+            sent and stored once. Their gradient is a part of dk.
         q_scale: For q, k and v in float8_e4m3fn: float32 factors that broadcast to
             [batch, kv_heads]. Each element is multiplied by its factor.
             Defaults to 1.

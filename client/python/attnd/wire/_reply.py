@@ -44,7 +44,8 @@ class Reply(NamedTuple):
         return Result(out, lse, self.stats, retries)
 
     def to_gradients(self, like: Array, retries: int) -> Gradients[Any]:
-        dq, dk, dv = (self._give(name, like) for name in ("dq", "dk", "dv"))
+        dq, dk = self._give("dq", like), self._give("dk", like)
+        dv = self._give("dv", like) if "dv" in self.tensors else dk[..., :0]
         shares, dsinks = self.tensors["dsinks"], None
         if (shares.bits if isinstance(shares, HostTensor) else shares).shape[1]:
             dsinks = _tensors.to_caller(_sum_of_rows(shares), like)

@@ -81,9 +81,6 @@ def stateless(
     q, k = (check_rank(name, tensors[name], ragged=ragged) for name in "qk")
     if options.get("value_dim") is None:
         value_dim = check_rank("v", tensors["v"], ragged=ragged)[-1]
-    elif is_backward:
-        expected = "none in a backward request; pass k[..., :value_dim] as v, and add dv to dk"
-        raise invalid("value_dim", "one", expected)
     elif tensors.pop("v") is None:
         value_dim = _options.bounded("value_dim", options["value_dim"], 1, k[-1])
     else:
@@ -363,7 +360,8 @@ class WireRequest:
             return dict(out=Spec(dtype, shape), lse=Spec(tensor_pb2.DATA_TYPE_FLOAT32, shape[:-1]))
         batch = shape[0] if len(shape) == 4 else len(self.options.cu_seqlens_q[1:])
         dsinks = Spec(tensor_pb2.DATA_TYPE_FLOAT32, (batch, shape[-2] if self.options.sinks else 0))
-        outputs = dict(dq=self.specs["q"], dk=self.specs["k"], dv=self.specs["v"], dsinks=dsinks)
+        outputs = {f"d{name}": self.specs[name] for name in "qkv" if name in self.specs}
+        outputs["dsinks"] = dsinks
         return outputs | dict(dbias=self.specs["bias"]) if self._bias_gradient else outputs
 
     def _pieces(self, name: str, chunk_bytes: int) -> Iterator[_Piece]:

@@ -107,7 +107,7 @@ struct Result {
 struct Gradients {
   Tensor dq;  // dq, dk and dv have the dtypes and shapes of q, k and v.
   Tensor dk;
-  Tensor dv;
+  Tensor dv;  // It is empty with options.value_dim. The first columns of dk then include it.
   // dsinks is float32 [heads], or [0] without sinks. It is the sum over the batch of dsinks_shares,
   // which is [batch, heads]. Both are always in host memory.
   Tensor dsinks;

@@ -38,7 +38,7 @@ struct BackwardBuffers {
   const void* dout = nullptr;
   void* dq = nullptr;  // dq, dk and dv have the dtypes and shapes of q, k and v.
   void* dk = nullptr;
-  void* dv = nullptr;
+  void* dv = nullptr;  // With options.value_dim there is no dv, since dk includes it.
   float* dsinks = nullptr;
   const float* dlse = nullptr;
   void* dbias = nullptr;       // It has the dtype and shape of the bias.

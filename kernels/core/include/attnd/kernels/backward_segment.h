@@ -53,6 +53,9 @@ struct BackwardSegment {
 
   InputView dlse;  // It is laid out as lse is. Null stands for zeros.
   BiasSums bias_sums;
+  // If this is set, v is the first columns of k. Its gradient is then added to those columns of dk,
+  // and `dv` is not used.
+  bool value_in_key = false;
 
   bool ClearsBiasSums() const {
     return bias_sums.first_segment && sequences.begin == 0 && keys.begin == 0;
