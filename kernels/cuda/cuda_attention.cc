@@ -185,6 +185,12 @@ absl::StatusOr<std::unique_ptr<CudaAttention>> CudaAttention::Create(const Optio
   // wgmma exists on Hopper alone: later generations run the portable kernels.
   auto kernels = gpu::KernelsFor(major == 9 && !options.force_portable ? gpu::Family::kSm90
                                                                        : gpu::Family::kSm80);
+  int room = 0;
+  ATTND_RETURN_IF_ERROR(CudaStatus(
+      cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, options.device),
+      "querying " + device));
+  if (options.force_portable && options.force_small) room = gpu::kMaxPortableSharedBytes;
+  std::erase_if(kernels, [&](const gpu::Kernel* kernel) { return kernel->shared_bytes > room; });
   ATTND_ASSIGN_OR_RETURN(auto launcher,
                          gpu::Launcher::Create(options.device, options.stream, kernels));
   return std::make_unique<gpu::CudaAttentionImpl>(options, std::move(kernels), std::move(launcher));

@@ -20,8 +20,9 @@ Variant NeededVariant(const Segment& segment, Family family) {
 
 bool SuitsOptions(const Kernel& kernel, const Segment& segment) {
   if (segment.patterns.indexed()) return kernel.variant == Variant::kIndexed;
-  return kernel.variant == Variant::kGeneral ||
-         kernel.variant == NeededVariant(segment, kernel.family);
+  const Variant needed = NeededVariant(segment, kernel.family);
+  return kernel.variant == Variant::kGeneral || kernel.variant == needed ||
+         (kernel.variant == Variant::kDropout && needed == Variant::kPlain);
 }
 
 // Returns whether a kernel with one consumer is quicker than the next larger one.

@@ -53,5 +53,8 @@ std::unique_ptr<Backend> MakeCpuBackend(int threads, const cpu::TileUnit* unit =
 
 // "cuda" and "cuda_portable". Only in a build with CUDA.
 std::vector<BackendKind> CudaBackends();
+// "cuda_portable_small" has the kernels of a GPU with little shared memory. Only its backward pass
+// differs.
+BackendKind SmallCudaBackend();
 
 }  // namespace attnd::test

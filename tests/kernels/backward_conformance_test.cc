@@ -47,7 +47,15 @@ class BackwardConformance : public Conformance {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, BackwardConformance, testing::ValuesIn(AllBackends()),
+std::vector<BackendKind> BackwardBackends() {
+  std::vector<BackendKind> kinds = AllBackends();
+#ifdef ATTND_HAVE_CUDA
+  kinds.push_back(SmallCudaBackend());
+#endif
+  return kinds;
+}
+
+INSTANTIATE_TEST_SUITE_P(, BackwardConformance, testing::ValuesIn(BackwardBackends()),
                          testing::PrintToStringParamName());
 
 TEST_P(BackwardConformance, DrawsAreAccurate) {

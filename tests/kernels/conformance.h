@@ -1,6 +1,6 @@
 // The fixture of the suite that every backend passes. A test's name ends in its backend's:
 //
-//   kernel_test --gtest_filter='*/cuda:*/cuda_portable'
+//   kernel_test --gtest_filter='*/cuda*'
 #pragma once
 
 #include <gtest/gtest.h>

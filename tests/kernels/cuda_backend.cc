@@ -48,15 +48,14 @@ class CudaBackend final : public Backend {
   const std::unique_ptr<CudaAttention> cuda_;
 };
 
-BackendKind Kind(const char* name, bool force_portable) {
+BackendKind Kind(const char* name, const CudaAttention::Options& options) {
   return {.name = name,
           .max_head_dim = 256,
           .is_gpu = true,
-          .create = [force_portable]() -> absl::StatusOr<std::unique_ptr<Backend>> {
+          .create = [options]() -> absl::StatusOr<std::unique_ptr<Backend>> {
             int devices = 0;
             if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) return nullptr;
-            ATTND_ASSIGN_OR_RETURN(auto cuda,
-                                   CudaAttention::Create({.force_portable = force_portable}));
+            ATTND_ASSIGN_OR_RETURN(auto cuda, CudaAttention::Create(options));
             return std::make_unique<CudaBackend>(std::move(cuda));
           }};
 }
@@ -64,7 +63,13 @@ BackendKind Kind(const char* name, bool force_portable) {
 }  // namespace
 
 std::vector<BackendKind> CudaBackends() {
-  return {Kind("cuda", false), Kind("cuda_portable", true)};
+  return {Kind("cuda", {}), Kind("cuda_portable", {.force_portable = true})};
+}
+
+BackendKind SmallCudaBackend() {
+  BackendKind kind = Kind("cuda_portable_small", {.force_portable = true, .force_small = true});
+  kind.thinning = 4;
+  return kind;
 }
 
 }  // namespace attnd::test

@@ -76,6 +76,9 @@ KeyOrder OrderKeys(const Plan& plan, const Kernel& kernel, const GpuSize& gpu) {
   };
   // Items of one length keep the distances that their first turns have put between them.
   const bool even = rows_of(tiles / 2) >= rows_of(0) / 4 * 3;
+  // The portable kernel's turns come slowly. Only four of a strand's uneven items run at once.
+  if (kernel.fused() && kernel.family == Family::kSm80)
+    return order(CeilDiv(Max(1, blocks * kernel.resident_blocks), even ? tiles : 4), 1);
   if (even && kernel.persistent()) return order(CeilDiv(blocks, tiles), 1);
   // Sections start the last long items late, which a launch of few items can't afford. And the rows
   // of several heads stay in the L2 cache only for items that start together.

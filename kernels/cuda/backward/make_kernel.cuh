@@ -15,10 +15,12 @@ __global__ void __launch_bounds__(Block::kThreads, kResident)
   reinterpret_cast<Block*>(shared_memory)->Run(launch);
 }
 
-template <typename T, Family kFamily, typename Block, int kResident>
+// A device leaves out a kernel that needs more shared memory than it has. By default, the kernel
+// must fit every device of its family.
+template <typename T, Family kFamily, typename Block, int kResident,
+          int kRoom = kFamily == Family::kSm90 ? kMaxHopperSharedBytes : kMaxPortableSharedBytes>
 Kernel MakeKernel(Stage stage, int dim, int tile_rows, int tile_keys) {
-  static_assert(sizeof(Block) <=
-                (kFamily == Family::kSm90 ? kMaxHopperSharedBytes : kMaxPortableSharedBytes));
+  static_assert(sizeof(Block) <= kRoom);
   return {.function = reinterpret_cast<const void*>(&RunItem<Block, kResident>),
           .stage = stage,
           .family = kFamily,

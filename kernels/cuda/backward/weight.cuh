@@ -1,6 +1,7 @@
 // Computes P again, from a score and its row's terms.
 #pragma once
 
+#include "kernels/cuda/backward/plan.h"
 #include "kernels/cuda/tile/fragment.cuh"
 #include "kernels/cuda/tile/softmax.cuh"
 
@@ -31,6 +32,21 @@ ATTND_DEVICE void ForEachWithTerm(Accumulator<kRows>& values, const float* terms
       visit(values.at(half, i + 1), half, i + 1, pair.y);
     }
   }
+}
+
+// Serves a fused kernel where some row's lse is too coarse. It turns each product into a value that
+// becomes the exponent of P once the row's offset is added. The columns are the rows from `row`.
+template <int kRows>
+ATTND_DEVICE void UseExactTerms(const KeyItem& item, int head, int row, const float* offsets,
+                                Accumulator<kRows>& products) {
+  const float* const bases = item.scratch.Terms(head, Term::kBase) + row + LaneColumn();
+  const float* const factors = item.scratch.Terms(head, Term::kFactor) + row + LaneColumn();
+  const float scale = item.scale;
+  ForEachWithTerm(products, offsets, [&](float& value, int, int i, float offset) {
+    // The product is not to be fused with the subtraction, which has to cancel exactly.
+    value = Exponent(__fmul_rn(value, scale), bases[products.Column(i)]) +
+            (__log2f(factors[products.Column(i)]) - offset);
+  });
 }
 
 }  // namespace attnd::gpu::backward

@@ -174,5 +174,24 @@ TEST(BackwardKernelChoice, HopperFusesPlainSequencesOfManyRows) {
   EXPECT_EQ(name({DType::kFloat32, 1, 64, 1, 1, 1, 128}), "sm80_backward_float32_d128_general");
 }
 
+TEST(BackwardKernelChoice, APortableDeviceTakesTheLargestTilesThatFitItsSharedMemory) {
+  const auto choice = [](int room_kib, int64_t d, AttentionOptions options = {}) {
+    std::vector<const Kernel*> kernels = KernelsFor(Family::kSm80);
+    std::erase_if(kernels, [&](const Kernel* each) { return each->shared_bytes > room_kib << 10; });
+    const Segment segment =
+        BackwardSegmentOf({DType::kFloat16, 1, 64, 1, 1, 1, d}, std::move(options)).forward;
+    const Kernel& kernel = *ChooseKernel(kernels, segment, Stage::kBackward).value();
+    return kernel.fused() ? kernel.tile_keys : 0;
+  };
+  constexpr int kSweep = 0, kA100 = 163, kSm86 = 99;
+  EXPECT_EQ(choice(kA100, 128), 128);
+  EXPECT_EQ(choice(kA100, 256, {.dropout = 0.1, .seed = 1}), 64);
+  EXPECT_EQ(choice(kA100, 64, {.softcap = 1}), kSweep);
+  EXPECT_EQ(choice(kSm86, 64), 128);
+  EXPECT_EQ(choice(kSm86, 128), 64);
+  EXPECT_EQ(choice(kSm86, 256), kSweep);
+  EXPECT_EQ(choice(kSm86, 576), kSweep);
+}
+
 }  // namespace
 }  // namespace attnd::gpu::backward

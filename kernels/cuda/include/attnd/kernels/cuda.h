@@ -32,6 +32,8 @@ class CudaAttention {
     cudaStream_t stream = nullptr;
     // Use the kernels for sm_80 and later even where the device has faster ones.
     bool force_portable = false;
+    // With force_portable, use only the kernels that fit the 99 KiB of shared memory of sm_86.
+    bool force_small = false;
   };
 
   // Takes all the memory that it will ever need. Fails on a device older than sm_80.
