@@ -63,7 +63,7 @@ def test_keywords_become_flags(tmp_path):
         cuda_ipc=False,
         force_portable_kernels=True,
         max_queue_bytes="64MiB",
-        max_streams=7,
+        max_streams=7.0,
         max_request_flops=1e9,
         store=f"file:{folder}",
         log_level="debug",

@@ -186,6 +186,8 @@ def _find_program(program: str | os.PathLike[str] | None) -> str:
 def _argument(name: str, value: Flag) -> str:
     if isinstance(value, bool):
         text = str(value).lower()
+    elif isinstance(value, float) and value.is_integer():  # A size, such as 4e9, must be whole.
+        text = str(int(value))
     else:
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     if not text or "\0" in text:  # After "--name=", the server would take the next flag as a value.
