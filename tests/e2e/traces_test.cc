@@ -20,7 +20,8 @@
 namespace attnd::e2e {
 namespace {
 
-// The log takes 20 slow calls a second, so no test makes more.
+// The log takes 20 slow calls a second, so no test makes more. gRPC may reset a stream, whose
+// retry then has a line too.
 class Traces : public ::testing::Test {
  protected:
   // Returns a trace whose id repeats `digit`.
@@ -63,7 +64,7 @@ TEST_F(Traces, EachCallAndEachStepOnAStreamHasItsOwn) {
     ASSERT_EQ(Step(cache, {.trace = trace}), absl::OkStatus());
   }
   ASSERT_EQ(cache.Release(), absl::OkStatus());
-  EXPECT_THAT(TracesOf("Attend.*|CreateCache|BatchStream"), ::testing::StartsWith("12345-"));
+  EXPECT_THAT(TracesOf("Attend.*|CreateCache|BatchStream"), ::testing::MatchesRegex("12+345-.*"));
 }
 
 TEST_F(Traces, TheSourceIsAskedOnTheCallersThreadUnlessTheCallNamesATrace) {
@@ -76,7 +77,7 @@ TEST_F(Traces, TheSourceIsAskedOnTheCallersThreadUnlessTheCallNamesATrace) {
   const client::Result split = server_.client().Attention(RequestOf(large)).value();
   ASSERT_GT(split.parts, 1);
   Send(server_.client(), small_, {.trace = Trace('7')});
-  EXPECT_EQ(TracesOf("Attend.*"), std::string(split.parts, '6') + "7");
+  EXPECT_THAT(TracesOf("Attend.*"), ::testing::MatchesRegex(std::string(split.parts, '6') + "+7"));
 }
 
 TEST_F(Traces, AContextThatCannotBeSentFailsNoCall) {

@@ -4,7 +4,8 @@ import urllib.request
 
 
 def page(server, path):
-    with urllib.request.urlopen(f"http://{server.admin_address}{path}") as reply:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{server.admin_address}{path}") as reply:
         return reply.read().decode()
 
 

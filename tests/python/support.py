@@ -26,8 +26,8 @@ def program(name):
 
 
 def clean_environment():
-    """Without the variables that stand for flags."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("ATTND_")}
+    """Without the variables that stand for flags, and those that set up traces."""
+    return {key: x for key, x in os.environ.items() if not key.startswith(("ATTND_", "OTEL_"))}
 
 
 def as_keywords(flags):

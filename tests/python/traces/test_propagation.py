@@ -155,7 +155,7 @@ def test_the_parts_of_a_split_request_join_the_trace_from_their_threads(api, ser
             x for x in children(collector, parent) if "attnd.kernel" in collectors.attributes(x)
         ]
 
-    wait_until(lambda: len(computed()) == parts_of(result))
+    wait_until(lambda: len(computed()) >= parts_of(result))  # A part may be retried.
 
 
 def test_a_failed_step_gives_its_reason_but_not_its_message(server, collector):
