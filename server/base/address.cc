@@ -1,5 +1,6 @@
 #include "server/base/address.h"
 
+#include <arpa/inet.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -34,6 +35,15 @@ bool IsAddress(const std::string& text) {
 
 bool IsWildcard(const std::string& address) {
   return address.starts_with("0.0.0.0:") || address.starts_with("[::]:");
+}
+
+bool IsLocal(const std::string& address) {
+  const std::string host = address.substr(0, address.rfind(':'));
+  in_addr ipv4{};
+  if (inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
+    return ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  }
+  return address.starts_with("unix:") || host == "localhost" || host == "[::1]";
 }
 
 std::string HostName() {

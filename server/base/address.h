@@ -21,6 +21,9 @@ bool IsAddress(const std::string& text);
 // Returns whether a --listen address stands for all of this machine's addresses.
 bool IsWildcard(const std::string& address);
 
+// Returns whether an address is on loopback or is a Unix socket.
+bool IsLocal(const std::string& address);
+
 std::string HostName();
 
 // Returns whether some process accepts connections at the Unix socket `path`.

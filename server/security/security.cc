@@ -1,6 +1,5 @@
 #include "server/security/security.h"
 
-#include <arpa/inet.h>
 #include <grpc/grpc_security_constants.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server_context.h>
@@ -12,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/notification.h"
+#include "server/base/address.h"
 #include "server/base/refusal.h"
 #include "server/security/client_cas.h"
 #include "server/security/tls.h"
@@ -19,15 +19,6 @@
 
 namespace attnd {
 namespace {
-
-bool OnlyThisMachineReaches(const std::string& listen) {
-  const std::string host = listen.substr(0, listen.rfind(':'));
-  in_addr ipv4{};
-  if (inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
-    return ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  }
-  return listen.starts_with("unix:") || host == "localhost" || host == "[::1]";
-}
 
 absl::string_view View(grpc::string_ref text) { return {text.data(), text.size()}; }
 
@@ -152,7 +143,7 @@ std::optional<std::string> Security::ListenerWarning(const Options& options,
                                                      const std::string& listen) {
   const bool encrypted = !options.tls_cert.empty();
   const bool guarded = !options.tls_client_ca.empty() || !options.token_file.empty();
-  if ((encrypted && guarded) || OnlyThisMachineReaches(listen)) return std::nullopt;
+  if ((encrypted && guarded) || IsLocal(listen)) return std::nullopt;
   return absl::StrCat(
       listen, " is open to other machines",
       guarded ? "" : "; anyone who reaches it may call it (see --token-file, --tls-client-ca)",

@@ -78,6 +78,7 @@ class GrpcCollector final : public Collector {
     }
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kLongestReconnectMs);
+    if (settings_.is_local) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetUserAgentPrefix("attnd/" ATTND_VERSION);
     const std::string rest = url.substr(url.find("://") + 3);
     channel_ = grpc::CreateCustomChannel(rest.substr(0, rest.find('/')), credentials, arguments);

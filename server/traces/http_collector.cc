@@ -46,6 +46,7 @@ class HttpCollector final : public Collector {
     Set(CURLOPT_USERAGENT, "attnd/" ATTND_VERSION);
     Set(CURLOPT_NOSIGNAL, CurlLong{1});
     Set(CURLOPT_WRITEFUNCTION, &Receive);
+    if (settings.is_local) Set(CURLOPT_PROXY, "");
     if (!settings.ca_file.empty()) Set(CURLOPT_CAINFO, settings.ca_file.c_str());
     if (!settings.cert_file.empty()) Set(CURLOPT_SSLCERT, settings.cert_file.c_str());
     if (!settings.key_file.empty()) Set(CURLOPT_SSLKEY, settings.key_file.c_str());

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <memory>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -31,6 +32,29 @@ std::string PercentDecoded(const std::string& text) {
   const std::unique_ptr<char, void (*)(void*)> decoded(
       curl_easy_unescape(nullptr, text.c_str(), 0, &size), curl_free);
   return {decoded.get(), static_cast<size_t>(size)};
+}
+
+// A collector refuses a whole batch for one text that is not UTF-8.
+bool IsUtf8(const std::string& text) {
+  try {
+    return !nlohmann::json(text).dump().empty();
+  } catch (const nlohmann::json::type_error&) {
+    return false;
+  }
+}
+
+// Returns the HOST:PORT of a URL, or nothing if that is no valid URL of HTTP or HTTPS.
+std::optional<std::string> AddressIn(const std::string& url) {
+  if (!url.starts_with("http://") && !url.starts_with("https://")) return std::nullopt;
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return std::nullopt;
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
+    const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
+    return std::string(text != nullptr ? text : "");
+  };
+  return absl::StrCat(part(CURLUPART_HOST), ":", part(CURLUPART_PORT));
 }
 
 // Variables reads the environment, and warns of bad values. An empty variable counts as unset.
@@ -74,7 +98,7 @@ class Variables {
     if (const auto number = Number(name, 1, kMostMilliseconds)) time = absl::Milliseconds(*number);
   }
 
-  // Reads KEY=VALUE,KEY=VALUE. A warning doesn't quote the list, which may hold a secret.
+  // Reads KEY=VALUE,KEY=VALUE.
   TraceSettings::Pairs List(const std::string& name,
                             bool (*allows)(const std::string& key, const std::string& value)) {
     TraceSettings::Pairs pairs;
@@ -85,16 +109,20 @@ class Variables {
       const std::string key = Trimmed(entry.substr(0, equals));
       pairs[key] = PercentDecoded(Trimmed(entry.substr(equals + 1)));
       if (equals != std::string::npos && !key.empty() && allows(key, pairs[key])) continue;
-      warnings_.push_back(absl::StrCat(
-          name, " is ignored: got a bad entry, expected KEY=VALUE with commas in between"));
+      WarnWithoutValue(name, "got a bad entry, expected KEY=VALUE with commas in between");
       return {};
     }
     return pairs;
   }
 
   void Warn(const std::string& name, const std::string& expected) {
-    warnings_.push_back(absl::StrCat(name, " is ignored: got \"", absl::CHexEscape(Text(name)),
-                                     "\", expected ", expected));
+    WarnWithoutValue(
+        name, absl::StrCat("got \"", absl::CHexEscape(Text(name)), "\", expected ", expected));
+  }
+
+  // This is for a variable that may hold a secret.
+  void WarnWithoutValue(const std::string& name, const std::string& why) {
+    warnings_.push_back(absl::StrCat(name, " is ignored: ", why));
   }
 
  private:
@@ -110,12 +138,13 @@ bool IsHeader(const std::string& key, const std::string& value) {
   return std::ranges::all_of(key, in_name) && std::ranges::all_of(value, absl::ascii_isprint);
 }
 
-// Returns the collector's URL, or nothing if the variables ask for none.
-std::optional<std::string> ReadEndpoint(Variables& variables, bool uses_grpc, bool has_default) {
+// Returns false if the variables name no collector.
+bool ReadEndpoint(Variables& variables, bool has_default, TraceSettings& settings) {
+  const bool uses_grpc = settings.uses_grpc;
   const std::string name = variables.OfExporter("ENDPOINT");
   std::string url = variables.Text(name);
   if (url.empty()) {
-    if (!has_default) return std::nullopt;
+    if (!has_default) return false;
     url = uses_grpc ? "http://localhost:4317" : "http://localhost:4318";
   }
   if (uses_grpc && url.find("://") == std::string::npos) {
@@ -123,12 +152,15 @@ std::optional<std::string> ReadEndpoint(Variables& variables, bool uses_grpc, bo
         variables.Choice(variables.OfExporter("INSECURE"), {"false", "true"}) == "true";
     url = (plain ? "http://" : "https://") + url;
   }
-  if (!url.starts_with("http://") && !url.starts_with("https://")) {
-    variables.Warn(name, "http:// or https:// first");
-    return std::nullopt;
+  const std::optional<std::string> address = AddressIn(url);
+  if (!address) {
+    variables.WarnWithoutValue(name, "expected a valid URL with http:// or https:// first");
+    return false;
   }
-  if (uses_grpc || name == "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") return url;
-  return absl::StrCat(absl::StripSuffix(url, "/"), "/v1/traces");
+  settings.is_local = IsLocal(*address) || IsWildcard(*address);
+  const bool is_whole = uses_grpc || name == "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
+  settings.endpoint = is_whole ? url : absl::StrCat(absl::StripSuffix(url, "/"), "/v1/traces");
+  return true;
 }
 
 void ReadSampler(Variables& variables, TraceSettings& settings) {
@@ -144,9 +176,13 @@ void ReadSampler(Variables& variables, TraceSettings& settings) {
 }
 
 TraceSettings::Pairs ReadResource(Variables& variables) {
-  TraceSettings::Pairs resource =
-      variables.List("OTEL_RESOURCE_ATTRIBUTES", [](const auto&, const auto&) { return true; });
-  if (const std::string name = variables.Text("OTEL_SERVICE_NAME"); !name.empty()) {
+  TraceSettings::Pairs resource = variables.List(
+      "OTEL_RESOURCE_ATTRIBUTES", [](const std::string& key, const std::string& value) {
+        return IsUtf8(key) && IsUtf8(value);
+      });
+  if (const std::string name = variables.Text("OTEL_SERVICE_NAME"); !IsUtf8(name)) {
+    variables.Warn("OTEL_SERVICE_NAME", "UTF-8");
+  } else if (!name.empty()) {
     resource["service.name"] = name;
   }
   resource.insert(
@@ -169,9 +205,7 @@ std::optional<TraceSettings> TraceSettings::Read(const Environment& environment,
   TraceSettings settings;
   settings.uses_grpc =
       variables.Choice(variables.OfExporter("PROTOCOL"), {"http/protobuf", "grpc"}) == "grpc";
-  const auto endpoint = ReadEndpoint(variables, settings.uses_grpc, /*has_default=*/names_otlp);
-  if (!endpoint) return std::nullopt;
-  settings.endpoint = *endpoint;
+  if (!ReadEndpoint(variables, /*has_default=*/names_otlp, settings)) return std::nullopt;
   settings.headers = variables.List(variables.OfExporter("HEADERS"), IsHeader);
   settings.gzip = variables.Choice(variables.OfExporter("COMPRESSION"), {"none", "gzip"}) == "gzip";
   settings.ca_file = variables.Text(variables.OfExporter("CERTIFICATE"));

@@ -22,7 +22,8 @@ struct TraceSettings {
                                            std::vector<std::string>& warnings);
 
   bool uses_grpc = false;
-  std::string endpoint;  // A URL. With gRPC, only its scheme, host and port count.
+  std::string endpoint;   // A URL. With gRPC, only its scheme, host and port count.
+  bool is_local = false;  // The collector is on this machine, so no proxy is asked for it.
   Pairs headers;
   bool gzip = false;
   std::string ca_file, cert_file, key_file;

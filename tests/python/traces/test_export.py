@@ -68,6 +68,34 @@ def test_the_variables_set_tls_headers_compression_and_the_resource(kind, tmp_pa
     assert "c2VjcmV0" not in server.log
 
 
+def test_a_collector_on_this_machine_is_reached_without_the_proxy(kind):
+    with kind() as collector, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # It never listens.
+        variables = collector.variables() | dict(no_proxy="other.test")
+        variables["http_proxy"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with start_server(env=variables) as server:
+            call(server)
+            wait_until(collector.spans)
+
+
+@pytest.mark.parametrize("bad", [dict(RESOURCE_ATTRIBUTES="a=%ff"), dict(SERVICE_NAME="\udcff")])
+def test_a_resource_that_is_not_utf8_costs_no_span(bad):
+    with collectors.HttpCollector() as collector:
+        with start_server(env=collector.variables(**bad)) as server:
+            call(server)
+            wait_until(collector.spans)
+        assert f"OTEL_{next(iter(bad))} is ignored" in server.log
+
+
+@pytest.mark.parametrize("url", ["me:secret@127.0.0.1:1", "http://me:secret@127.0.0.1:port"])
+def test_a_bad_endpoint_leaves_traces_off_and_stays_out_of_the_log(url):
+    with start_server(env=dict(OTEL_EXPORTER_OTLP_ENDPOINT=url)) as server:
+        pass
+    assert "OTEL_EXPORTER_OTLP_ENDPOINT is ignored" in server.log
+    assert "secret" not in server.log
+    assert "traces are exported" not in server.log
+
+
 def test_a_busy_collector_gets_the_span_again_and_one_that_refuses_does_not(kind):
     with kind() as collector, start_server(env=collector.variables()) as server:
         for fault, expected in (
