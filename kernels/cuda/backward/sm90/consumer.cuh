@@ -132,16 +132,7 @@ class FusedConsumer {
     }
     const float* const offsets = step().offset;
     const float scale = item.scale;
-    if (coarse) {  // This leaves a value that becomes the exponent once the offset is added.
-      const int row = visit.tile * kRows + LaneColumn();
-      const float* bases = item.scratch.Terms(visit.head, Term::kBase) + row;
-      const float* factors = item.scratch.Terms(visit.head, Term::kFactor) + row;
-      ForEachWithTerm(p, offsets, [&](float& score, int, int i, float offset) {
-        // The product is not to be fused with the subtraction, which has to cancel exactly.
-        score = Exponent(__fmul_rn(score, scale), bases[p.Column(i)]) +
-                (__log2f(factors[p.Column(i)]) - offset);
-      });
-    }
+    if (coarse) UseExactTerms(item, visit.head, visit.tile * kRows, offsets, p);
     const float scale_log2 = coarse ? 1 : scale * kLog2E;
     ForEachWithTerm(p, offsets, [&](float& score, int, int, float offset) {
       score = Exp2(fmaf(score, scale_log2, offset));
