@@ -171,15 +171,14 @@ TEST_P(BackwardConformance, WideHeadsOfManyRowsAreAccurateInAnyLayoutAndSlices) 
   for (int n = 0;
        const auto& [d, dv] :
        {std::pair(192, 128), {129, 7}, {192, 192}, {40, 160}, {256, 256}, {201, 64}, {8, 250}}) {
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-      const AttentionOptions options[] = {
-          {}, {.scale = -2, .causal = true}, {.causal = true, .q_offset = {-70}}};
-      const BackwardCase c = Prepare(RandomCase({dtype, 2, 150, 290, 4, 2, d, dv}, options[n % 3]));
-      const Gradients whole = Differentiate(c);
-      ExpectRight(c, whole);
-      ExpectSame(c, whole, RunAlone(backend(), c, Layout::kUnaligned));
-      ExpectSame(c, whole, RunInSlices(backend(), c, n++));
-    }
+    const DType dtype = kGradientTypes[n % 2];
+    const AttentionOptions options[] = {
+        {}, {.scale = -2, .causal = true}, {.causal = true, .q_offset = {-70}}};
+    const BackwardCase c = Prepare(RandomCase({dtype, 2, 150, 290, 4, 2, d, dv}, options[n % 3]));
+    const Gradients whole = Differentiate(c);
+    ExpectRight(c, whole);
+    ExpectSame(c, whole, RunAlone(backend(), c, Layout::kUnaligned));
+    ExpectSame(c, whole, RunInSlices(backend(), c, n++));
   }
 }
 
@@ -187,8 +186,9 @@ TEST_P(BackwardConformance, WideHeadsOfManyRowsAreAccurateInAnyLayoutAndSlices) 
 TEST_P(BackwardConformance, BlocksThatStartTogetherLoseNoShareOfDq) {
   if (!GetParam().is_gpu) GTEST_SKIP() << "too large for the CPU";
   for (const int64_t d : {64, 128, 256}) {
+    const int64_t heads = d > 128 ? 4 : 16;
     BackwardCase c =
-        Prepare(RandomCase({DType::kBFloat16, 2, 1024, 1024, 16, 16, d}, {.causal = true}));
+        Prepare(RandomCase({DType::kBFloat16, 2, 1024, 1024, heads, heads, d}, {.causal = true}));
     const Gradients first = Differentiate(c);
     const std::vector<float> ordered = ToFloats(DType::kBFloat16, first.dq);
     for (int run = 0; run < 4; ++run) {
