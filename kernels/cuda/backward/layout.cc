@@ -80,9 +80,12 @@ KeyOrder OrderKeys(const Plan& plan, const Kernel& kernel, const GpuSize& gpu) {
   if (kernel.fused() && kernel.family == Family::kSm80)
     return order(CeilDiv(Max(1, blocks * kernel.resident_blocks), even ? tiles : 4), 1);
   if (even && kernel.persistent()) return order(CeilDiv(blocks, tiles), 1);
-  // Sections start the last long items late, which a launch of few items can't afford. And the rows
-  // of several heads stay in the L2 cache only for items that start together.
-  if (!kernel.persistent() || plan.key_items < 8 * blocks || segment.heads > segment.kv_heads) {
+  // Groups and sections start some long items late, which a launch of few items can't afford.
+  const int32_t strand_heads = CeilDiv(segment.heads / segment.kv_heads, plan.strands.count);
+  if (kernel.persistent() && plan.key_items < 8 * blocks / strand_heads)
+    return order(plan.key_items / tiles, 1);
+  // The rows of several heads stay in the L2 cache only for items that start together.
+  if (!kernel.persistent() || segment.heads > segment.kv_heads) {
     const int32_t items = blocks * (even ? 1 : 3) / (kernel.head_dim > 64 ? 2 : 1);
     return order(CeilDiv(Max(1, items), tiles), 1);
   }
