@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "tests/kernels/backward_runs.h"
@@ -17,6 +18,19 @@ namespace {
 int32_t AnyKey(Random& random, QueryPlace at) {
   return static_cast<int32_t>(random.Between(0, at.kv_len - 1));
 }
+
+// Gives the case a block mask that depends only on the row, or only on the key. It shows a block of
+// 128 tokens if shows(its first token).
+void SetStripes(Case& c, bool of_rows, bool (*shows)(int64_t token)) {
+  constexpr int64_t kBlock = 128;
+  const int64_t blocks = CeilDiv((of_rows ? c.spec.q : c.spec.k).shape[1], kBlock);
+  c.spec.options.block_size = kBlock;
+  c.spec.block_mask = {DType::kBool, {of_rows ? blocks : 1, of_rows ? 1 : blocks}};
+  for (int64_t n = 0; n < blocks; ++n) c.block_mask.push_back(std::byte{shows(n * kBlock)});
+}
+
+bool InMostBlocks(int64_t token) { return token / 128 % 8 != 3; }
+bool InOneLateBlock(int64_t token) { return token / 128 == 2100; }
 
 TEST_P(Conformance, SparseDrawsAreAccurateAndKeepTheirBitsHoweverTheyRun) {
   std::vector<Case> cases;
@@ -90,6 +104,49 @@ TEST_P(Conformance, SparsePatternsNeverTouchTheKeysThatAreFarFromAnyTheyShow) {
       const Gradients gradients = RunAlone(backend(), both).value();
       for (const float x : ToFloats(dtype, gradients.dq)) ASSERT_TRUE(std::isfinite(x));
     }
+  }
+}
+
+// On a GPU, each of these shows more tiles of keys than one list holds. The last instead hides more
+// than one list looks at, so that its first round is empty.
+TEST_P(Conformance, SparseGradientsSkipHiddenKeysAtAnyLength) {
+  for (const auto& [shape, shows] :
+       {std::pair{Shape{DType::kBFloat16, 1, 3, 90'000, 1, 1, 8}, &InMostBlocks},
+        {Shape{DType::kFloat16, 1, 3, 12'000, 1, 1, 136, 8}, &InMostBlocks},
+        {Shape{DType::kFloat32, 1, 3, 2'000, 1, 1, 264}, &InMostBlocks},
+        {Shape{DType::kFloat32, 1, 3, 40'000, 1, 1, 4}, &InMostBlocks},
+        {Shape{DType::kFloat32, 1, 3, 270'000, 1, 1, 4}, &InOneLateBlock}}) {
+    if (!TakeNext()) continue;
+    Case c = RandomCase(shape);
+    SetStripes(c, /*of_rows=*/false, shows);
+    BackwardCase both = MakeBackwardCase(c, RunDense(c));
+    const Gradients clean = RunAlone(backend(), both).value();
+    EXPECT_EQ(GradientFailure(both, clean), "");
+    Edit(c.spec.v, both.forward.v,
+         [shows = shows](Place at, float x) { return shows(at.token) ? x : NAN; });
+    EXPECT_EQ(BitDifference(both, clean, RunAlone(backend(), both).value()), "");
+  }
+}
+
+// Each tile of keys has more visits than one list holds. The reference would take too long, so the
+// same pattern runs as a mask of one column too. That has no summary, and so skips nothing.
+TEST_P(Conformance, SparseGradientsSkipHiddenRowsAtAnyLength) {
+  if (!GetParam().is_gpu) GTEST_SKIP() << "the CPU keeps no lists of tiles";
+  for (const Shape& shape : {Shape{DType::kBFloat16, 1, 24'576, 24'576, 4, 1, 8},
+                             {DType::kBFloat16, 1, 12'288, 12'288, 4, 1, 72, 8},
+                             {DType::kFloat16, 1, 3'072, 3'072, 4, 1, 136, 8},
+                             {DType::kFloat32, 1, 640, 640, 4, 1, 264}}) {
+    Case blocks = RandomCase(shape), masked = blocks;
+    SetStripes(blocks, /*of_rows=*/true, InMostBlocks);
+    masked.spec.mask = {DType::kBool, {shape.q_len, 1}};
+    for (int64_t row = 0; row < shape.q_len; ++row)
+      masked.mask.push_back(std::byte{InMostBlocks(row)});
+    BackwardCase both = MakeBackwardCase(masked, RunDense(blocks));
+    const Gradients expected = RunAlone(backend(), both).value();
+    both.forward = blocks;
+    Edit(MakeBackwardSpec(blocks.spec).dout, both.dout,
+         [](Place at, float x) { return InMostBlocks(at.token) ? x : NAN; });
+    EXPECT_EQ(BitDifference(both, expected, RunAlone(backend(), both).value()), "");
   }
 }
 

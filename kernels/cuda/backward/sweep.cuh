@@ -12,6 +12,7 @@
 #include <cuda/ptx>
 
 #include "kernels/cuda/backward/plan.h"
+#include "kernels/cuda/backward/rounds.cuh"
 #include "kernels/cuda/backward/sums.cuh"
 #include "kernels/cuda/backward/weight.cuh"
 #include "kernels/cuda/kernel.h"
@@ -73,11 +74,16 @@ class Sweep {
       DescribeSides(plan);
     }
     __syncwarp();
-    if (threadIdx.x < kWarpSize) steps_.Fill(plan, item_, kOther);
+    const auto list = [&](int first) {
+      round_.Fill(plan, item_, first, item_.steps, [&](int index) {
+        const int key = item_.TileAt(index) * kOther;
+        return StepArea{{item_.head, item_.head + item_.pack}, item_.rows, {key, key + kOther}};
+      });
+    };
+    if (threadIdx.x < kWarpSize) list(0);
     __syncthreads();
     const bool first_part = plan.keys.begin == 0, last_part = plan.keys.end == plan.segment.kv_len;
-    const int steps = Uniform(item_.steps - steps_.skipped());
-    if (steps == 0 && !first_part && !last_part) return;
+    if (round_.size() == 0 && round_.next() == 0 && !first_part && !last_part) return;
 
     const int row = WarpRow();
     const Scratch scratch = plan.scratch.OfSequence(item_.sequence, plan.segment.heads);
@@ -96,18 +102,18 @@ class Sweep {
     Output dq;
 
     const auto load = [&](int step, int column, Stage& stage) {
-      const int key = item_.TileAt(steps_[step].index) * kOther;
+      const int key = item_.TileAt(round_[step].index) * kOther;
       keys_.x.FromColumn(column).StartCopy(stage.x, key);
       keys_.y.FromColumn(column).StartCopy(stage.y, key);
     };
     const auto compute = [&](int step, Scores& p, Scores& ds) {
       if (dropout().active()) {
-        TileDropout<kOther>::OfSlots(item_, row, item_.TileAt(steps_[step].index) * kOther)
+        TileDropout<kOther>::OfSlots(item_, row, item_.TileAt(round_[step].index) * kOther)
             .Multiply(ds[0]);
       }
       ds[0].ForEach([&](float& value, int half, int) { value -= delta[half]; });
-      FinishScores<Variant::kGeneral>(item_, row, steps_[step],
-                                      !item_.UnmaskedSteps().contains(steps_[step].index), p[0],
+      FinishScores<Variant::kGeneral>(item_, row, round_[step],
+                                      !item_.UnmaskedSteps().contains(round_[step].index), p[0],
                                       CapSlope{ds[0]});
       ds[0].ForEach([&](float& value, int half, int i) {
         value *= Weight(p[0].at(half, i), base[half], factor[half]);
@@ -119,7 +125,7 @@ class Sweep {
     ForEachSlice(segment.head_dim, [&](int column) {
       dq[0] = {};
       if (!first_part && has_rows) LoadSums(sums + kFragmentRows * column, dq[0]);
-      Stream<true>(rows_, item_.rows.begin, steps, column, load, compute);
+      Stream<true>(rows_, item_.rows.begin, column, list, load, compute);
       if (last_part) {
         const OutputRows to = OutputRows::Of(plan.dq, segment.dtype, item_.sequence, item_.rows,
                                              item_.head, segment.head_dim);
@@ -142,13 +148,14 @@ class Sweep {
       DescribeSides(plan);
     }
     __syncwarp();
-    if (threadIdx.x < kWarpSize) {
-      steps_.Fill(plan, item_, item.unseen ? 0 : item.steps, [&](int index) {
+    const auto list = [&](int first) {
+      round_.Fill(plan, item_, first, item.unseen ? 0 : item.steps, [&](int index) {
         const auto [tile, head] = item.At(index);
         const Range rows = {tile * kOther, Min((tile + 1) * kOther, item.q_len)};
         return StepArea{{head, head + 1}, rows, item.keys()};
       });
-    }
+    };
+    if (threadIdx.x < kWarpSize) list(0);
     __syncthreads();
     const int row = WarpRow();
     const int key = item.keys().begin + row;
@@ -156,7 +163,7 @@ class Sweep {
     Output dk, dv;
 
     const auto load = [&](int step, int column, Stage& stage) {
-      const KeyItem::Visit loading = item.At(steps_[step].index);
+      const KeyItem::Visit loading = item.At(round_[step].index);
       const int64_t heads = loading.head - item.heads.begin;
       const int first = loading.tile * kOther;
       rows_.x.Shifted(heads * plan.segment.q.head_stride)
@@ -170,10 +177,9 @@ class Sweep {
                      first + at < item.q_len);
       }
     };
-    const int steps = Uniform(item.unseen ? 0 : item.steps - steps_.skipped());
     const auto compute = [&](int step, Scores& p, Scores& ds) {
       const auto terms = [&](Term term) { return terms_[step % kStages][static_cast<int>(term)]; };
-      const KeyItem::Visit visit = item.At(steps_[step].index);
+      const KeyItem::Visit visit = item.At(round_[step].index);
       const auto query = [&](int half) {
         return Query{Min(key + LaneRow(half), item.kv_len - 1), visit.head};
       };
@@ -188,7 +194,7 @@ class Sweep {
       ForEachWithTerm(ds[0], terms(Term::kDelta),
                       [](float& value, int, int, float delta) { value -= delta; });
       const uint32_t needs =
-          Needs::In(steps_[step], Needs::Of(item_), !unmasked.contains(visit.tile));
+          Needs::In(round_[step], Needs::Of(item_), !unmasked.contains(visit.tile));
       TileOptions<Axes::kKeysByRows, kOther>(item_, query(0), query(1), visit.tile * kOther)
           .Apply(needs, p[0], CapSlope{ds[0]});
       ForEachWithTerm(p[0], terms(Term::kBase), [&](float& score, int half, int i, float base) {
@@ -204,7 +210,7 @@ class Sweep {
 
     ForEachSlice((kDk ? item.dk : item.dv).columns, [&](int column) {
       dk[0] = dv[0] = {};
-      Stream<kDk>(keys_, item.keys().begin, steps, column, load, compute);
+      Stream<kDk>(keys_, item.keys().begin, column, list, load, compute);
       const auto store = [&](const OutputRows& to, const Output& gradient, float factor) {
         StoreKeyGradient<T>(FromColumn<T>(to, column, item.partial), item.partial, row, gradient[0],
                             factor);
@@ -216,56 +222,88 @@ class Sweep {
 
   // Loads the own side from `token`, and then for each step calls load(step, column, stage) and
   // later compute(step, products, dP). The stage then holds the slice from `slice` on. Without kDp,
-  // dP is 0.
-  template <bool kDp, typename Load, typename Compute>
-  ATTND_DEVICE void Stream(const Side& own, int token, int steps, int /*slice*/, Load load,
+  // dP is 0. A step counts within its round. The first round is listed, and list(first) lists
+  // another.
+  template <bool kDp, typename List, typename Load, typename Compute>
+  ATTND_DEVICE void Stream(const Side& own, int token, int /*slice*/, List list, Load load,
                            Compute compute) requires(!kWide) {
+    int steps = round_.size();
     const auto start = [&](int step) {
       if (step < steps) load(step, 0, stages_[step % kStages]);
       sm80::CommitCopies();
     };
+    const auto start_round = [&] {
+#pragma unroll 1
+      for (int step = 0; step < kStages - 1; ++step) start(step);
+    };
     own.x.StartCopy(own_x_, token);
     if constexpr (kDp) own.y.StartCopy(own_y_, token);
-#pragma unroll 1
-    for (int step = 0; step < kStages - 1; ++step) start(step);
+    start_round();
     sm80::AwaitCopiesButLatest<kStages - 2>();
     const Math x(own_x_, WarpRow(), item_.q_factor), y(own_y_, WarpRow(), 1);
+    while (true) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      sm80::AwaitOwnCopiesButLatest<kStages - 2>();
-      if constexpr (kFamily == Family::kSm90) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-      __syncthreads();
-      start(step + kStages - 1);
-      Scores products = {}, dp = {};
-      x.AddScores(products, stages_[step % kStages].x);
-      if constexpr (kDp) y.AddScores(dp, stages_[step % kStages].y);
-      compute(step, products, dp);
+      for (int step = 0; step < steps; ++step) {
+        sm80::AwaitOwnCopiesButLatest<kStages - 2>();
+        if constexpr (kFamily == Family::kSm90)
+          cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+        __syncthreads();
+        start(step + kStages - 1);
+        Scores products = {}, dp = {};
+        x.AddScores(products, stages_[step % kStages].x);
+        if constexpr (kDp) y.AddScores(dp, stages_[step % kStages].y);
+        compute(step, products, dp);
+      }
+      if (!NextRound(list)) return;
+      steps = round_.size();
+      start_round();
     }
   }
 
   // The wide form loads both sides again for each step, one slice at a time.
-  template <bool kDp, typename Load, typename Compute>
-  ATTND_DEVICE void Stream(const Side& own, int token, int steps, int slice, Load load,
+  template <bool kDp, typename List, typename Load, typename Compute>
+  ATTND_DEVICE void Stream(const Side& own, int token, int slice, List list, Load load,
                            Compute compute) requires kWide {
     const int columns = Max(item_.segment.head_dim, kDp ? item_.segment.value_dim : 0);
+    if (round_.first() != 0) ListRound(list, 0);  // The slice before has left its last round.
+    do {
+      const int steps = round_.size();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      Scores products = {}, dp = {};
+      for (int step = 0; step < steps; ++step) {
+        Scores products = {}, dp = {};
 #pragma unroll 1
-      for (int column = 0; column < columns; column += Tiling::kHeadDim) {
+        for (int column = 0; column < columns; column += Tiling::kHeadDim) {
+          __syncthreads();
+          own.x.FromColumn(column).StartCopy(own_x_, token);
+          if constexpr (kDp) own.y.FromColumn(column).StartCopy(own_y_, token);
+          load(step, column, stages_[0]);
+          sm80::AwaitCopies();
+          Math(own_x_, WarpRow(), item_.q_factor).AddScores(products, stages_[0].x);
+          if constexpr (kDp) Math(own_y_, WarpRow(), 1).AddScores(dp, stages_[0].y);
+        }
         __syncthreads();
-        own.x.FromColumn(column).StartCopy(own_x_, token);
-        if constexpr (kDp) own.y.FromColumn(column).StartCopy(own_y_, token);
-        load(step, column, stages_[0]);
+        load(step, slice, stages_[0]);
         sm80::AwaitCopies();
-        Math(own_x_, WarpRow(), item_.q_factor).AddScores(products, stages_[0].x);
-        if constexpr (kDp) Math(own_y_, WarpRow(), 1).AddScores(dp, stages_[0].y);
+        compute(step, products, dp);
       }
-      __syncthreads();
-      load(step, slice, stages_[0]);
-      sm80::AwaitCopies();
-      compute(step, products, dp);
-    }
+    } while (NextRound(list));
+  }
+
+  // The whole block calls this, with no copy under way. After the first barrier no warp reads the
+  // old round or its stages, and after the second every warp sees the new round.
+  template <typename List>
+  ATTND_DEVICE static void ListRound(List list, int first) {
+    __syncthreads();
+    if (WarpRow() == 0) list(first);
+    __syncthreads();
+  }
+
+  // Lists the next round, and returns whether there is one.
+  template <typename List>
+  ATTND_DEVICE bool NextRound(List list) {
+    const int next = round_.next();
+    if (next != 0) ListRound(list, next);
+    return next != 0;
   }
 
   // Calls visit(column) with the first column of each slice of a gradient.
@@ -312,7 +350,7 @@ class Sweep {
   WorkItem item_;
   KeyItem key_item_;
   Side rows_, keys_;
-  StepList<kListedSteps> steps_;
+  Round<kListedSteps> round_;
 };
 
 }  // namespace attnd::gpu::backward

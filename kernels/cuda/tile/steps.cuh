@@ -65,6 +65,7 @@ class StepList {
     __syncwarp();
   }
 
+  ATTND_DEVICE int listed() const { return listed_; }
   ATTND_DEVICE int skipped() const { return skipped_; }
 
   ATTND_DEVICE Step operator[](int n) const {
