@@ -31,7 +31,7 @@ int32_t BlockSlots(const Segment& segment, const Kernel& kernel, int32_t pack) {
   return slots;
 }
 
-int32_t GroupHeads(const Segment& segment, int32_t pack, int64_t l2_bytes) {
+int32_t GroupHeads(const Segment& segment, const Kernel& kernel, int32_t pack, int64_t l2_bytes) {
   const int32_t sharing = segment.heads / segment.kv_heads / pack;
   // With nothing to balance, one KV head at a time is easiest on the cache.
   if (HasEvenBlocks(segment)) return sharing;
@@ -39,7 +39,8 @@ int32_t GroupHeads(const Segment& segment, int32_t pack, int64_t l2_bytes) {
                              (segment.head_dim + segment.value_dim) * SizeOf(segment.dtype);
   const int64_t all_kv_heads = int64_t{segment.sequences.size()} * segment.kv_heads;
   // Each half of the cache may hold a copy of its own, and q and out pass through it too.
-  const int64_t fitting = l2_bytes / 3 / head_bytes;
+  // A third of it holds so few wide heads that their items would leave the launch a ragged end.
+  const int64_t fitting = l2_bytes / 3 * (kernel.wide_on_hopper() ? 2 : 1) / head_bytes;
   return static_cast<int32_t>(std::clamp<int64_t>(fitting, 1, all_kv_heads) * sharing);
 }
 
@@ -156,7 +157,7 @@ SegmentLayout LayOutSegment(const Segment& segment, const Kernel& kernel, int32_
       .slot_blocks = CeilDiv(segment.rows.size() * pack, block_slots),
       .block_slots = static_cast<int16_t>(block_slots),
       .lead_gap = LeadGap(segment, kernel, pack),
-      .group_heads = GroupHeads(segment, pack, gpu.l2_bytes)};
+      .group_heads = GroupHeads(segment, kernel, pack, gpu.l2_bytes)};
   layout.segment.scoring.scale = scale.rest;
   if (segment.scoring.softcap != 0) SetCapTerms(scale.rest, segment.scoring.softcap, layout);
   if (layout.slot_blocks == 1 && pack * segment.kv_heads == segment.heads) {

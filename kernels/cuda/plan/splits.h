@@ -81,9 +81,9 @@ struct Splits {
     // With key indices each row is an item of its own, so many rows need no splits.
     if (segment.patterns.indexed()) return segment.q_len <= 64 ? 256 : kMaxSequenceLength;
     const int64_t slots = int64_t{segment.q_len} * (segment.heads / segment.kv_heads);
-    // Other kernels keep the stack of so few slots in shared memory, or have slower tiles.
-    if (slots <= 16 && keys < 32768 && !kernel.wide_on_hopper())
-      return Max(512, 8 * kernel.tile_keys);
+    // Hopper's wide kernel has no shared memory for its stack, so each fold costs it more.
+    if (kernel.wide_on_hopper() && slots <= 64) return slots <= 16 && keys < 32768 ? 1024 : 2048;
+    if (slots <= 16 && keys < 32768) return Max(512, 8 * kernel.tile_keys);
     if (slots <= 64) return keys < 32768 ? 1024 : 2048;
     constexpr int32_t kFillingRows = 4096;  // With this many rows, four heads fill an H100.
     const bool whole = segment.q_len >= kFillingRows || keys < 2048 + kernel.tile_keys;

@@ -80,8 +80,15 @@ class Barrier {
 
   // Starts to fill `to` from contiguous memory. Both are aligned to 16 bytes.
   template <int kCount>
-  ATTND_DEVICE void Load(float (&to)[kCount], const float* from, uint32_t bytes = 4 * kCount) {
-    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, bytes, &state_);
+  ATTND_DEVICE void Load(float (&to)[kCount], const float* from) {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, sizeof(to), &state_);
+  }
+  ATTND_DEVICE void Load(float* to, const float* from, uint32_t bytes, CachePolicy policy) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(bytes), "r"(SharedAddress(&state_)), "l"(policy.bits)
+        : "memory");
   }
 
   // Starts to copy as many tokens as the map's box holds into the tile, from its row `row` on. What

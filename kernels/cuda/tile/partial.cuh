@@ -61,6 +61,15 @@ ATTND_DEVICE int OwnPart() {
   return threadIdx.x / (4 * kWarpSize) % kParts;
 }
 
+// Stores to device memory, with a hint that the L2 cache should evict the line last.
+ATTND_DEVICE void StoreToKeep(float4* to, float4 values) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to),
+               "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "l"(policy)
+               : "memory");
+}
+
 // A LanePartial is a lane's share of the n-th of the partial results from `first`. Each lane of a
 // quad keeps a copy of the denominator, so that a thread only ever reads back what it wrote itself.
 //
@@ -90,7 +99,15 @@ class LanePartial {
                           int half) const {
     *denominator_ = denominator;
 #pragma unroll
-    for (int i = 0; i < out.kPerRow; i += 4) chunks_[i * kInterleaved] = ChunkOf(out, half, i);
+    for (int i = 0; i < out.kPerRow; i += 4) {
+      // The load of a wide row from the stack gives the priority up again; see
+      // sm90/wide/loader.cuh.
+      if constexpr (kParts > 1 && kInterleaved > 1) {
+        StoreToKeep(chunks_ + i * kInterleaved, ChunkOf(out, half, i));
+      } else {
+        chunks_[i * kInterleaved] = ChunkOf(out, half, i);
+      }
+    }
   }
 
   // Folds the stored result, which has the earlier keys, into the one in registers.

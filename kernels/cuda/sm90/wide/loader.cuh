@@ -15,6 +15,15 @@ struct TileSource {
   int token, sequence;  // Over pages, the page stands for the sequence.
 };
 
+// Starts to bring one box of the map into the L2 cache.
+ATTND_DEVICE void PrefetchBox(const CUtensorMap& map, int column, int token, int head, int sequence,
+                              CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(column), "r"(token), "r"(head), "r"(sequence), "l"(policy.bits));
+}
+
 // A TaskLoader loads the tiles of one task.
 template <typename Block>
 class TaskLoader {
@@ -67,6 +76,16 @@ class TaskLoader {
     if (has_tail && ElectLane())
       LoadSlab(barriers[0], block_.slab(tile).chunks[0], source, kTailSlab);
     LoadPanel(barriers[0], order_.Keys(step, 0), source, 0, slabs);
+    // The right panel's buffer comes free too late to wait for device memory.
+    __syncwarp();
+    if (ElectLane()) {
+#pragma unroll
+      for (int slab = kPanelSlabs; slab < kTailSlab; ++slab) {
+        if (slab < slabs)
+          PrefetchBox(*source.map, slab * kSlabColumns, source.token, head_, source.sequence,
+                      policy_);
+      }
+    }
     Expect(barriers[1], slabs - kPanelSlabs - has_tail);
     LoadPanel(barriers[1], order_.Keys(step, 1), source, 1, slabs);
   }
@@ -134,7 +153,8 @@ ATTND_DEVICE void LoadPartials(const LaunchPlan& launch, Block& block, const Wor
       Barrier& barrier = block.loaded_partials[loads % Block::kPanels];
       barrier.ArriveExpectingBytes(bytes);
       barrier.Load(block.partials(panel),
-                   stack + (TrailingZeros(folds) * Block::kRows + row) * Block::kRowFloats, bytes);
+                   stack + (TrailingZeros(folds) * Block::kRows + row) * Block::kRowFloats, bytes,
+                   CachePolicy(/*evict_first=*/true));
     }
   }
 }

@@ -1,7 +1,8 @@
 // The scorer computes q k^T and the softmax of each tile, and hands the weights to the averagers.
 //
-// The left averager gets a tile's weights at once. The right one gets them only after the next
-// q k^T has started. Its product then keeps the tensor cores busy during the next softmax.
+// The averagers get a tile's weights only when the next q k^T is nearly complete. Their products
+// then keep the tensor cores busy during the next softmax. The left one goes first, so that the
+// loader gets one panel back early.
 #pragma once
 
 #include <cstdint>
@@ -39,15 +40,17 @@ class Scorer {
       const PanelOrder order(task, steps, panels);
       panels = order.end();
       OnlineSoftmax<T> softmax(task.softmax_scale);
+      weights_ = {};  // This frees the registers of the last weights for LoadQueries().
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++tile_) {
         Accumulator<kKeys> scores;
         StartScores(order, step, scores);
-        const Weights weights = Weigh(task, order, step, scores, softmax);
-        if (step + 1 == steps) StoreDenominators(task, softmax);
-        ServeLeft(weights);
+        weights_ = Weigh(task, order, step, scores, softmax);
+        handover_ = Handover::kInRegisters;
       }
-      ServeRight();
+      StoreDenominators(task, softmax);
+      StoreWeights();
+      ServeBoth();
       block_.task_ring.Release(n);
     }
   }
@@ -56,6 +59,8 @@ class Scorer {
   using T = typename Block::T;
   using Task = typename Block::Task;
   using Weights = Operand<T, kKeys>;
+  // These are the stages through which the weights of the tile before tile_ pass.
+  enum class Handover { kInRegisters, kStored, kWithLeft, kWithBoth };
   static constexpr int kHeldColumns = Block::kHeldSlabs * kSlabColumns;
   static constexpr int kChunk = 8, kQuadColumns = 4 * kChunk;
   static constexpr int kHeldChunks = kHeldColumns / kQuadColumns;
@@ -115,35 +120,46 @@ class Scorer {
     }
   }
 
-  // Starts q k^T, and then lets the right averager take the tile before.
+  // Starts q k^T, and meanwhile hands over the weights of the tile before.
+  //
+  // The averagers hold panels that later loads need. So they never wait for a K that is late.
   ATTND_DEVICE void StartScores(const PanelOrder& order, int step, Accumulator<kKeys>& scores) {
     const auto& left = block_.panel(order.Keys(step, 0));
     const auto& right = block_.panel(order.Keys(step, 1));
-    if (!has_keys_) AwaitKeys(0);
+    if (!has_keys_ && !HasArrived(tile_, 0)) {
+      StoreWeights();
+      ServeBoth();
+      AwaitKeys(0);
+    }
     BeginProducts();
 #pragma unroll
     for (int slab = 0; slab < kPanelSlabs; ++slab)
       AddSlab(scores, slab, MatrixDescriptor(left, 0, slab));
     CommitProducts();
+    StoreWeights();
     // The tail goes before the right panel, so that all warps are soon done with it; see Weigh().
     if (order.key_slabs() > kTailSlab) {
       BeginProducts();
       AddSlab(scores, kTailSlab, MatrixDescriptor(block_.slab(tile_)));
       CommitProducts();
     }
-    AwaitKeys(1);
+    if (!HasArrived(tile_, 1)) {
+      ServeBoth();
+      AwaitKeys(1);
+    }
 #pragma unroll
     for (int slab = kPanelSlabs; slab < kTailSlab; ++slab) {
       if (slab > kPanelSlabs && slab >= order.key_slabs()) break;
       BeginProducts();
       AddSlab(scores, slab, MatrixDescriptor(right, 0, slab - kPanelSlabs));
       CommitProducts();
+      if (slab == kPanelSlabs + 1) ServeLeft();
       if (slab == kPanelSlabs && !order.shared()) {
         AwaitProducts<1>();
         block_.ReleasePanel(order.Keys(step, 0));
       }
     }
-    ServeRight();
+    ServeBoth();
   }
 
   // Waits for q k^T, and returns the weights. It also sets the tile's factors. All that can be done
@@ -167,7 +183,10 @@ class Scorer {
 
     Weights weights = {};
     if (!has_slots) return weights;
-    if (needs != 0) TileOptions<Axes::kRowsByKeys, kKeys>(task, slot_, step).Apply(needs, scores);
+    if (needs != 0) {
+      WithSpareRegisters(
+          [&] { TileOptions<Axes::kRowsByKeys, kKeys>(task, slot_, step).Apply(needs, scores); });
+    }
     if (!softmax.TryAbsorb(scores, weights)) {
       const RowPair shrinking = softmax.Absorb(scores, weights);
       if (Lane() % 4 == 0) factors = shrinking;
@@ -177,11 +196,25 @@ class Scorer {
     return weights;
   }
 
+  // Calls work() with some of q moved to local memory. Otherwise ptxas makes room for the options
+  // by spilling the softmax, which slows every step.
+  template <typename Work>
+  ATTND_DEVICE void WithSpareRegisters(Work work) {
+    if constexpr (!kGeneral) return work();
+    constexpr int kCount = 24;
+    uint32_t parked[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) static_cast<volatile uint32_t&>(parked[i]) = q_.x[i];
+    work();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) q_.x[i] = static_cast<volatile uint32_t&>(parked[i]);
+  }
+
   ATTND_DEVICE void StoreDenominators(const Task& task, const OnlineSoftmax<T>& softmax) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Denominator row = softmax.Finish(half, task.softmax_scale);
-      if (Lane() % 4 == 0) block_.stage(tile_).denominators[LanePair()][half] = row;
+      if (Lane() % 4 == 0) block_.stage(tile_ - 1).denominators[LanePair()][half] = row;
     }
   }
 
@@ -204,35 +237,37 @@ class Scorer {
     return __all_sync(kAllLanes, block_.stage(tile).keys[half].IsComplete(Block::PhaseOf(tile)));
   }
 
-  // The right averager holds a panel that later loads need. So it never waits for a K that is late.
   ATTND_DEVICE void AwaitKeys(int half) {
-    if (HasArrived(tile_, half)) return;
-    ServeRight();
     block_.stage(tile_).keys[half].Await(Block::PhaseOf(tile_));
   }
 
-  // Stores this tile's weights, and lets the left averager take them.
-  ATTND_DEVICE void ServeLeft(const Weights& weights) {
+  // Each of the next three takes the handover further, unless it has got that far already.
+  ATTND_DEVICE void StoreWeights() {
+    if (handover_ != Handover::kInRegisters) return;
     // SharedTile::Store() would keep four addresses in registers.
-    const uint32_t address = block_.slab(tile_).Address(slot_, 0, Lane() % 16, Lane() / 16);
+    const uint32_t address = block_.slab(tile_ - 1).Address(slot_, 0, Lane() % 16, Lane() / 16);
 #pragma unroll
     for (int block = 0; block < kKeys / 16; ++block)
-      StoreMatrices(address ^ 32 * block, &weights.x[4 * block]);
+      StoreMatrices(address ^ 32 * block, &weights_.x[4 * block]);
     ptx::fence_proxy_async(ptx::space_shared);
-    block_.stage(tile_).inputs[0].Arrive();
-    right_waits_ = true;
+    handover_ = Handover::kStored;
   }
-
-  // Lets the right averager take the weights of the tile before, unless it has them already.
-  ATTND_DEVICE void ServeRight() {
-    if (right_waits_) block_.stage(tile_ - 1).inputs[1].Arrive();
-    right_waits_ = false;
+  ATTND_DEVICE void ServeLeft() {
+    if (handover_ != Handover::kStored) return;
+    block_.stage(tile_ - 1).inputs[0].Arrive();
+    handover_ = Handover::kWithLeft;
+  }
+  ATTND_DEVICE void ServeBoth() {
+    ServeLeft();
+    if (handover_ == Handover::kWithLeft) block_.stage(tile_ - 1).inputs[1].Arrive();
+    handover_ = Handover::kWithBoth;
   }
 
   Block& block_;
   const int slot_;
   uint32_t tile_ = 0;  // This counts the block's tiles, over all tasks.
-  bool right_waits_ = false;
+  Weights weights_;
+  Handover handover_ = Handover::kWithBoth;
   bool has_keys_ = false;  // If set, this tile's left panel of K is known to have arrived.
   Operand<T, kHeldColumns> q_;
 };
