@@ -11,7 +11,7 @@ constexpr int32_t kLeastChargedTokens = 16;
 
 int32_t ChargedDim(int32_t dim) { return Max(dim, kLeastChargedHeadDim); }
 
-// Returns the cost of `pairs` query-key pairs in each head, for a sequence of `tokens`.
+// Returns the cost of `pairs` query-key pairs in each head, where `tokens` may share a tile.
 double CostOfPairs(const Segment& segment, int32_t dims, int64_t pairs, int32_t tokens) {
   const double padding = std::max(1.0, 1.0 * kLeastChargedTokens / Max(1, tokens));
   return 2.0 * dims * segment.heads * padding * static_cast<double>(pairs);
@@ -31,8 +31,10 @@ double CostOfFirst(const Segment& segment, const KernelPlan& kernel, int32_t tok
   const int64_t pairs = std::max(MostPairs(segment, {0, tokens}),
                                  int64_t{tokens} * std::clamp(segment.kv_len, 1, kernel.tile_keys));
   const int32_t dims = ChargedDim(segment.head_dim) + ChargedDim(segment.value_dim);
-  // With key indices, no two rows share a tile.
-  return CostOfPairs(segment, dims, pairs, segment.patterns.indexed() ? 1 : segment.q_len);
+  // With key indices, no two rows share a tile, so only the heads of a group fill it.
+  const int32_t sharing =
+      segment.patterns.indexed() ? segment.heads / segment.kv_heads : segment.q_len;
+  return CostOfPairs(segment, dims, pairs, sharing);
 }
 
 double CostOfFirst(const BackwardSegment& segment, const KernelPlan& kernel, int32_t tokens) {

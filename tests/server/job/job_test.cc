@@ -2,6 +2,7 @@
 #include "server/job/job.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "tests/server/support/fakes.h"
 #include "tests/support/draw.h"
@@ -78,6 +79,21 @@ TEST(Admission, IsNotFooledByATinyHeadDimOrWindow) {
   EXPECT_THAT(
       Admit(rig, {.q_len = 10000, .kv_len = 10000}, {.causal = true, .window_left = 0}).status(),
       Fails(kInvalidArgument, "in whole tiles"));
+}
+
+TEST(Admission, ChargesKeyIndicesForTheirEntriesOnceAGroupOfHeadsFillsATile) {
+  const auto admit = [](int64_t kv_heads, double most_flops) {
+    Rig rig({.max_request_flops = most_flops, .plan = SmallTiles});
+    ProblemSpec spec = MakeSpec({.q_len = 128, .kv_len = 256, .heads = 32, .kv_heads = kv_heads});
+    spec.key_indices = {DType::kInt32, {1, 128, 1, 64}};
+    return Job::Admit(*rig.scheduler, Problem::Create(spec).value(), {}).status();
+  };
+  constexpr double kFlops = 4.0 * 64 * 32 * 128 * 64;
+  for (const auto& [kv_heads, padding] : {std::pair{1, 1}, {2, 1}, {8, 4}, {32, 16}}) {
+    EXPECT_EQ(admit(kv_heads, padding * kFlops), absl::OkStatus());
+    EXPECT_THAT(admit(kv_heads, padding * kFlops - 1),
+                Fails(kInvalidArgument, "max_request_flops"));
+  }
 }
 
 TEST(Admission, BoundsTheHostMemoryOfRaggedPlans) {
