@@ -181,6 +181,38 @@ def test_each_row_of_a_batch_counts_from_its_own_first_key(client, kind, transpo
         assert_same_bits(attnd.Result(result.out[row : row + 1], result.lse[row : row + 1]), alone)
 
 
+@pytest.mark.parametrize("transport", ["auto", "stream"])
+@pytest.mark.parametrize(("name", "columns"), [("block_mask", 2), ("mask", 16)])
+def test_only_the_row_that_outgrows_a_broadcast_mask_fails(client, name, columns, transport):
+    caches = [client.create_cache(**SPEC) for _ in range(2)]
+    for cache, length in zip(caches, [15, 30], strict=True):
+        cache.append(0, K[:, :length], V[:, :length])
+    stacked = [np.concatenate(x) for x in zip(tokens(15), tokens(30), strict=True)]
+    options = {name: np.broadcast_to(True, (2, 1, 1, columns)), "transport": transport}
+    if name == "block_mask":
+        options["block_size"] = 8
+    result = client.attend_batch(caches, 0, *stacked, return_exceptions=True, **options)
+    assert list(result.errors) == [1]
+    assert result.errors[1].code == grpc.StatusCode.INVALID_ARGUMENT
+    assert f"{name}.shape" in result.errors[1].message
+    assert [cache.info().lengths for cache in caches] == [[16], [30]]
+
+
+@pytest.mark.parametrize("pattern", ["key_ranges", "block_mask", "key_indices"])
+def test_a_nan_at_a_hidden_key_stays_in_its_sequence_and_indices_never_read_it(client, pattern):
+    q, k, v = (np.concatenate([x[:, :40]] * 2) for x in (Q, K, V))
+    options = {
+        "key_ranges": dict(key_ranges=np.tile(np.int32([[0, 5], [30, 35]]), (2, 20, 1))),
+        "block_mask": dict(block_mask=np.array([True, False, False, True]), block_size=10),
+        "key_indices": dict(key_indices=np.tile(np.int32([19, 21]), (2, 40, 1, 1))),
+    }[pattern]
+    clean = client.attention(q, k, v, **options)
+    v[0, 20] = np.nan
+    first_safe = 0 if pattern == "key_indices" else 1
+    out = client.attention(q, k, v, **options).out
+    np.testing.assert_array_equal(out[first_safe:], clean.out[first_safe:])
+
+
 def test_only_the_row_with_an_index_out_of_range_fails(client):
     caches = [client.create_cache(**SPEC) for _ in range(3)]
     stacked = [np.concatenate([x] * 3) for x in tokens(0)]

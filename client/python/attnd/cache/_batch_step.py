@@ -84,6 +84,23 @@ class BatchStep:
         size = request.options.block_size or _options.BLOCK_SIZE
         return max(0, columns * size - request.options.block_offset)
 
+    def _outgrows_broadcast_scores(self) -> bool:
+        """Returns whether a row has too many keys, in a way that the server could not see.
+
+        It gets only one column of a last axis with a stride of 0. Such a row fails by itself.
+        """
+        request = self._request
+        shapes = request.score_shapes.items()
+        if all(shape[-1:] == request.specs[name].shape[-1:] for name, shape in shapes):
+            return False
+        return max(map(self._length_of, self._rows)) > self._width()
+
+    def _length_of(self, row: int) -> int:
+        """Returns how many keys a row attends to."""
+        past = self._positions[row]
+        past = self._caches[row].tracker.lengths[self._layer] if past is None else past
+        return past + self._request.tokens
+
     async def run(self) -> BatchResult[Any]:
         result = await self._run()
         if result.errors and self._raises:
@@ -119,6 +136,8 @@ class BatchStep:
         if not owner.takes_batches or len(self._caches) > _batches.MAX_REQUESTS:
             return None
         if request.transport == "stream" or max(request.request_bytes, request.reply_bytes) > room:
+            return None
+        if request.score_shapes and self._outgrows_broadcast_scores():
             return None
         self._caches[0].settings.check_process()
         ids = []
@@ -204,9 +223,7 @@ class BatchStep:
                 has_rows = one_for_each == "sequence" or values.ndim == 2
                 if has_rows and len(values) == len(self._caches):
                     options[name] = values[row : row + 1]
-        past = self._positions[row]
-        past = self._caches[row].tracker.lengths[self._layer] if past is None else past
-        length = past + self._request.tokens
+        length = self._length_of(row)
         for name in filter(self._request.specs.__contains__, _roles.OF_QUERIES):
             options[name] = options[name][row : row + 1]
         for name, shape in self._request.score_shapes.items():
