@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "kernels/cpu/patterns.h"
 #include "kernels/cpu/targets.h"
 
 // Highway includes this file again for each instruction set.
@@ -73,14 +74,17 @@ class TileWalk {
   TileWalk(const Task& task, std::span<const Panel> panels)
       : task_(task),
         panels_(panels),
-        tiles_(VisitedTiles(task.segment->scoring.band, {task.Row(0), task.Row(task.slots - 1) + 1},
-                            task.segment->kv_len, kTileKeys)),
+        tiles_(
+            VisitedTiles(task.segment->scoring.band, task.Rows(), task.segment->kv_len, kTileKeys)),
+        skipper_(task, tiles_),
         left_{tiles_.count() * task.split / task.splits,
               tiles_.count() * (task.split + 1) / task.splits} {}
 
   void Next(SeenTile& tile) {
     const int kv_len = task_.segment->kv_len;
     for (tile.keys = {kv_len, 0}; tile.keys.empty() && !left_.empty(); ++left_.begin) {
+      left_.begin = skipper_.First(left_);
+      if (left_.empty()) return;
       const int key_end = std::min((tiles_[left_.end - 1] + 1) * kTileKeys, kv_len);
       for (size_t i = 0; i < panels_.size(); ++i) {
         tile.by_panel[i] = visibility_[i].Find(task_, panels_[i], tiles_[left_.begin], key_end);
@@ -95,6 +99,7 @@ class TileWalk {
   const Task& task_;
   const std::span<const Panel> panels_;
   const KeyTiles tiles_;
+  const PatternSkipper skipper_;
   Range left_;  // Indices into tiles_.
   Visibility visibility_[kMaxPanels];
 };

@@ -47,6 +47,7 @@ struct Task {
   int32_t Row(int slot) const {
     return static_cast<int32_t>((first_slot + slot) / GroupSize(*segment));
   }
+  Range Rows() const { return {Row(0), Row(slots - 1) + 1}; }
   int32_t Head(int slot) const {
     const int group = GroupSize(*segment);
     return kv_head * group + static_cast<int32_t>((first_slot + slot) % group);

@@ -20,6 +20,7 @@
 #include "attnd/kernels/segment.h"
 #include "hwy/highway.h"
 #include "kernels/cpu/panel-inl.h"
+#include "kernels/cpu/patterns.h"
 #include "kernels/cpu/task.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -109,23 +110,11 @@ class Visibility {
     return {begin, window_begin < end ? end : std::min(end, band.sink_end)};
   }
 
-  // Widens `hull` so that it covers `keys` too.
-  static void Cover(Range keys, Range& hull) {
-    if (keys.empty()) return;
-    hull = hull.empty() ? keys : Range{Min(hull.begin, keys.begin), Max(hull.end, keys.end)};
-  }
-
   // Returns those of a tile's `keys` that the key ranges and the block mask leave.
   HWY_NOINLINE SeenKeys InPatterns(const Task& task, const Panel& panel, Range keys) {
-    if (!in_ranges_) {
-      const Segment& segment = *task.segment;
-      Range hull;
-      for (int row = panel.row_range.begin; row < panel.row_range.end; ++row)
-        Cover(segment.patterns.RangeOf(task.sequence, row, segment.kv_len), hull);
-      in_ranges_ = hull;
-    }
+    if (!in_ranges_) in_ranges_ = RangesHull(*task.segment, task.sequence, panel.row_range);
     SeenKeys seen;
-    keys = {Max(keys.begin, in_ranges_->begin), Min(keys.end, in_ranges_->end)};
+    keys = Overlap(keys, *in_ranges_);
     int pairs = 0;
     ForEachPatternPiece(task, panel, keys, [&](Range /*piece*/, const auto& shown) {
       for (int slot = 0; slot < panel.slots; ++slot) {

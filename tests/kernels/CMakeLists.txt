@@ -14,7 +14,7 @@ attnd_test(kernel_test
           problem_test.cc reference_test.cc runs_test.cc
           dropout_conformance_test.cc load_conformance_test.cc mask_conformance_test.cc
           fp8_request_test.cc sparse_conformance_test.cc wide_conformance_test.cc
-          cpu/amx_test.cc
+          cpu/amx_test.cc cpu/patterns_test.cc
   LIBRARIES attnd_kernel_harness rapidcheck)
 
 if(ATTND_HAVE_CUDA)

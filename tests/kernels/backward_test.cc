@@ -7,6 +7,7 @@
 
 #include "tests/kernels/backward_runs.h"
 #include "tests/kernels/runs.h"
+#include "tests/support/patterns.h"
 
 namespace attnd::test {
 namespace {
@@ -138,8 +139,12 @@ TEST(CpuBackward, BitsDoNotDependOnTheNumberOfThreads) {
   const Shape shape = {DType::kFloat32, 1, 700, 1500, 1, 1, 40};
   const auto one = MakeCpuBackend(1);
   const std::unique_ptr<Backend> others[] = {MakeCpuBackend(2), MakeCpuBackend(16)};
+  Case ranges = RandomCase({DType::kFloat32, 1, 3000, 3000, 2, 1, 16}), blocks = ranges;
+  SetKeyRanges(ranges, [](QueryPlace at) { return Range{at.row / 200 * 200, at.row + 1}; });
+  Random random(1);
+  SetBlockMask(blocks, 128, 0, 0.03, random);
   for (const Case& forward :
-       {RandomCase(shape, {.sinks = {1}}), RandomCase(shape, {.causal = true}),
+       {ranges, blocks, RandomCase(shape, {.sinks = {1}}), RandomCase(shape, {.causal = true}),
         RandomCase(shape, {.causal = true, .q_offset = {-100}}),
         RandomCase(shape, {.causal = true, .window_left = 150, .sink_tokens = 4}),
         RandomCase(shape, {.q_offset = {400}, .window_left = 90, .window_right = 90}),

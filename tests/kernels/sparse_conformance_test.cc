@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -125,6 +126,34 @@ TEST_P(Conformance, SparseGradientsSkipHiddenKeysAtAnyLength) {
     Edit(c.spec.v, both.forward.v,
          [shows = shows](Place at, float x) { return shows(at.token) ? x : NAN; });
     EXPECT_EQ(BitDifference(both, clean, RunAlone(backend(), both).value()), "");
+  }
+}
+
+// These rows take many blocks of keys on the CPU, whose tasks pass most panels by.
+TEST_P(Conformance, SparseGradientsOfPackedDocumentsHaveTheBitsOfTheirMask) {
+  constexpr int32_t kLength = 3000, kDocument = 200;
+  Case ranges = RandomCase({DType::kFloat32, 1, kLength, kLength, 2, 1, 16}), blocks = ranges,
+       masked = ranges;
+  SetKeyRanges(ranges, [](QueryPlace at) {
+    const int32_t first = at.row / kDocument * kDocument;
+    return Range{first, first + kDocument};
+  });
+  const auto set_diagonal = [](std::optional<TensorSpec>& spec, Bytes& data, int64_t size,
+                               int64_t run) {
+    spec = {DType::kBool, {size, size}};
+    data.resize(size * size);
+    for (int64_t row = 0; row < size; ++row)
+      std::fill_n(&data[row * size + row / run * run], run, std::byte{1});
+  };
+  blocks.spec.options.block_size = kDocument;
+  set_diagonal(blocks.spec.block_mask, blocks.block_mask, kLength / kDocument, 1);
+  set_diagonal(masked.spec.mask, masked.mask, kLength, kDocument);
+  BackwardCase both = MakeBackwardCase(masked, RunDense(masked));
+  const Gradients expected = RunAlone(backend(), both).value();
+  for (const Case& c : {ranges, blocks}) {
+    both.forward = c;
+    EXPECT_EQ(BitDifference(both, expected, RunAlone(backend(), both).value()), "");
+    EXPECT_EQ(BitDifference(both, expected, RunInSlices(backend(), both, 1).value()), "");
   }
 }
 

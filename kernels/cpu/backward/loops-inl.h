@@ -17,6 +17,7 @@
 #include "kernels/core/coarse_lse.h"
 #include "kernels/cpu/backward/tile-inl.h"
 #include "kernels/cpu/convert-inl.h"
+#include "kernels/cpu/patterns.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
@@ -28,7 +29,8 @@ inline void RefineLse(BackwardTiles& tiles, float* memory) {
   Panel& panel = tiles.panel();
   tiles.LoadQueries();
   const KeyTiles visited = VisitedTiles(band, panel.row_range, segment.kv_len, kTileKeys);
-  for (int n = 0; n < visited.count(); ++n) {
+  const PatternSkipper skipper(tiles.task(), visited);
+  for (int n = 0; (n = skipper.First({n, visited.count()})) < visited.count(); ++n) {
     const SeenKeys seen = tiles.Seen(visited[n], segment.kv_len);
     if (seen.keys.empty()) continue;
     tiles.LoadKeys(seen.keys);
@@ -82,6 +84,9 @@ inline void PrepareRows(const BackwardTask& task, BackwardTiles& tiles, float* m
       coarse |= IsCoarseLse(segment, lse);
     }
     if (coarse) RefineLse(tiles, memory);
+    Range& hull = scratch.hulls[first / kTileRows];
+    if (first % kTileRows == 0) hull = {};
+    Cover(RangesHull(segment, task.sequence, panel.row_range), hull);
   }
   std::fill_n(scratch.dq, SlotCount(segment) * Workspace::Padded(segment.head_dim), 0.0f);
 }
@@ -91,6 +96,22 @@ inline void WriteGradient(float* row, float factor, int size, DType dtype, const
                           int64_t offset) {
   for (int c = 0; c < size; c += kLanes) Write(hn::Mul(Read(row + c), Splat(factor)), row + c);
   WriteRow(row, 1, size, dtype, view.data, offset);
+}
+
+// Returns whether the patterns hide all of `keys` from the panel that starts at the slot `first`.
+inline bool PatternsHide(const BackwardTask& task, const HeadScratch& scratch, int64_t first,
+                         Range keys) {
+  const Segment& segment = task.segment->forward;
+  if (!segment.patterns.masks()) return false;
+  if (segment.patterns.key_ranges != nullptr)
+    keys = Overlap(keys, scratch.hulls[first / kTileRows]);
+  const Task panel = {
+      .segment = &segment,
+      .sequence = task.sequence,
+      .kv_head = task.kv_head,
+      .first_slot = first,
+      .slots = static_cast<int>(std::min<int64_t>(kPanelSlots, SlotCount(segment) - first))};
+  return FirstKeyInBlocks(panel, keys) == keys.end;
 }
 
 inline void DifferentiateBlock(const BackwardTask& task, Range block, BackwardTiles& tiles,
@@ -109,9 +130,14 @@ inline void DifferentiateBlock(const BackwardTask& task, Range block, BackwardTi
   const int64_t group = GroupSize(forward);
   const int64_t lowest = rows.begin * group / kPanelSlots * kPanelSlots;
   const int64_t highest = std::max(lowest, (rows.end * group - 1) / kPanelSlots * kPanelSlots);
+  if (task.leader != nullptr && forward.patterns.key_ranges != nullptr) task.leader->AwaitScratch();
   for (int64_t first = highest; first >= lowest; first -= kPanelSlots) {
+    const bool hidden = rows.empty() || PatternsHide(task, tiles.scratch(), first, block);
+    // Passing progress on costs more than a hidden panel does, so only some of those do it.
+    constexpr int64_t kQuietSlots = int64_t{32} * kPanelSlots;
+    if (hidden && first != lowest && (highest - first) % kQuietSlots != 0) continue;
     Range seen_tiles;
-    if (!rows.empty()) {
+    if (!hidden) {
       tiles.MoveTo(first);
       seen_tiles = {block.begin / kTileKeys, CeilDiv(block.end, kTileKeys)};
     }

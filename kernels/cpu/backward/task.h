@@ -30,6 +30,9 @@ class Progress {
     while (slot_ > slot) moved_.Wait(&mutex_);
   }
 
+  // Waits until the KV head's scratch is filled, which comes before any slot is reached.
+  void AwaitScratch() { Await(std::numeric_limits<int64_t>::max() - 1); }
+
  private:
   absl::Mutex mutex_;
   absl::CondVar moved_;
@@ -54,10 +57,11 @@ struct BiasTask {
 };
 
 // A HeadScratch is the share of the scratch that belongs to one KV head of one sequence. Each of
-// its arrays is indexed by slot.
+// its arrays but `hulls` is indexed by slot.
 struct HeadScratch {
   static int64_t Floats(const Segment& segment) {
-    return SlotCount(segment) * Workspace::Padded(segment.head_dim) + 3 * PaddedSlots(segment);
+    return SlotCount(segment) * Workspace::Padded(segment.head_dim) + 3 * PaddedSlots(segment) +
+           HullFloats(segment);
   }
 
   explicit HeadScratch(const BackwardTask& task) {
@@ -66,15 +70,21 @@ struct HeadScratch {
     base = static_cast<float*>(task.segment->scratch) + index * Floats(segment);
     factor = base + PaddedSlots(segment);
     delta = factor + PaddedSlots(segment);
-    dq = delta + PaddedSlots(segment);
+    hulls = reinterpret_cast<Range*>(delta + PaddedSlots(segment));
+    dq = delta + PaddedSlots(segment) + HullFloats(segment);
   }
 
   float* base;  // P = factor * exp(s - base). Mostly they are lse and 1.
   float* factor;
   float* delta;
-  float* dq;  // Not yet scaled. Rows are padded to cache lines.
+  Range* hulls;  // This has the RangesHull() of each kTileRows slots.
+  float* dq;     // Not yet scaled. Rows are padded to cache lines.
 
  private:
+  static int64_t HullFloats(const Segment& segment) {
+    const int64_t hulls = CeilDiv<int64_t>(SlotCount(segment), kTileRows);
+    return CeilDiv<int64_t>(2 * hulls, kCacheLineFloats) * kCacheLineFloats;
+  }
   static int64_t PaddedSlots(const Segment& segment) {
     return CeilDiv<int64_t>(SlotCount(segment), kCacheLineFloats) * kCacheLineFloats;
   }
