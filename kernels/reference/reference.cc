@@ -84,16 +84,21 @@ struct Worst {
   }
 };
 
-// The maxima that the rule is made of.
+// The maxima and sums that the rule is made of.
 struct Findings {
   Worst out, lse;
   RowSlack slack;
   double max_score = 0;
   double score_error = 0;  // D
   int64_t rows = 0;
+  // These sum over the finite elements of out.
+  double elements = 0, squared_errors = 0, squared_values = 0;
 
   void Merge(const Findings& other) {
     rows += other.rows;
+    elements += other.elements;
+    squared_errors += other.squared_errors;
+    squared_values += other.squared_values;
     out.Offer(other.out);
     lse.Offer(other.lse);
     slack.rounding_error = std::max(slack.rounding_error, other.slack.rounding_error);
@@ -107,6 +112,8 @@ struct Findings {
     report.out_error = out.error;
     report.out_bound =
         2 * slack.rounding_error + (Epsilon(dtype) + 0x1p-21 * (1 + max_score)) * slack.magnitude;
+    const auto rms = [&](double squares) { return std::sqrt(squares / std::max(elements, 1.0)); };
+    const double rms_bound = report.out_bound + score_error / 8 * rms(squared_values);
     // The limit keeps the bound finite, so that a NaN still breaks it.
     report.out_bound += std::expm1(2 * std::min(score_error, 100.0)) * slack.magnitude;
     report.lse_error = lse.error;
@@ -115,6 +122,10 @@ struct Findings {
       report.failure = out.Describe("out", report.out_bound);
     } else if (report.lse_error > report.lse_bound) {
       report.failure = lse.Describe("lse", report.lse_bound);
+    } else if (score_error > 0 && rms(squared_errors) > rms_bound) {
+      report.failure =
+          absl::StrFormat("out has a root mean square error of %g, over the bound of %g",
+                          rms(squared_errors), rms_bound);
     }
   }
 };
@@ -132,6 +143,11 @@ Findings Examine(Materializer& materializer, const Row& row, DType dtype, const 
     const bool may_be_nan = expected.may_be_nan || std::isinf(expected.out[c]);
     findings.out.Offer(
         {ErrorOf(out[c], expected.out[c], may_be_nan), out[c], expected.out[c], row, c});
+    if (const double error = out[c] - expected.out[c]; std::isfinite(error)) {
+      findings.elements += 1;
+      findings.squared_errors += error * error;
+      findings.squared_values += expected.out[c] * expected.out[c];
+    }
   }
   const float lse = buffers.lse[row.index];
   findings.lse = {ErrorOf(lse, expected.lse, expected.may_be_nan), lse, expected.lse, row};

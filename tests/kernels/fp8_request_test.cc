@@ -108,6 +108,14 @@ TEST_P(Conformance, Fp8RequestsHaveTheBitsOfBFloat16OrScoresFromFp8TensorCores) 
   }
 }
 
+TEST_P(Conformance, TheRuleForFp8ScoresFailsAnOutOfZeros) {
+  const Case c = RandomCase({DType::kFloat8E4M3, 1, 64, 1024, 1, 1, 256});
+  Result result = RunDense(c);
+  EXPECT_EQ(AccuracyFailure(c, result, {.fp8_scores = true}), "");
+  std::ranges::fill(result.out, std::byte{0});
+  EXPECT_NE(AccuracyFailure(c, result, {.fp8_scores = true}), "");
+}
+
 TEST_P(Conformance, Fp8RequestsWithExactScoresMeetTheUsualRule) {
   for (uint64_t seed = 0; seed < (GetParam().is_gpu ? 120 : 20); seed += 2) {
     if (TakeNext()) ExpectAccurate(WithExactScores(DrawCase(seed), seed));

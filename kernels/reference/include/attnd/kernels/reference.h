@@ -50,7 +50,8 @@ struct AccuracyOptions {
   double max_flops = 2e10;
   // Set this if FP8 tensor cores computed q k^T. Each score may then be off by
   // D = 2^-13 (d + 64) S, where S is the largest sum of |scale q[i] k[i]| over a visible key. So
-  // the bound of lse grows by D, and that of out by (e^(2 D) - 1) A.
+  // the bound of lse grows by D, and that of out by (e^(2 D) - 1) A. Since that is a worst case,
+  // the root mean square of out's errors may pass the usual bound by only D / 8 times that of out.
   bool fp8_scores = false;
 };
 
