@@ -116,14 +116,18 @@ def _shuffled_pages(
 ) -> dict[str, torch.Tensor]:
     """Copies k and v to pages as the server lays them out: k, then v, then any scales."""
     pages = k.shape[0] * k.shape[1] // _PAGE_TOKENS
-    order = torch.randperm(pages, device=k.device)
+    places = torch.randperm(pages, device=k.device)
     parts = [k] if lies_in(v, k) else [k, v]
     if fp8:
         (k_codes, k_scales), (v_codes, v_scales) = _quantized(k), _quantized(v)
         parts = [k_codes, v_codes, k_scales, v_scales]
     parts = [part.view(pages, -1).view(torch.uint8) for part in parts]
-    pool = torch.cat(parts, dim=1)[order]
-    table = (order.argsort() * (pool[0].nbytes // _PAGE_STRIDE_BYTES)).int().view(len(k), -1)
+    widths = [part.shape[1] for part in parts]
+    pool = parts[0].new_empty(pages, sum(widths))
+    for columns, part in zip(pool.split(widths, dim=1), parts, strict=True):
+        for some, rows in zip(places.split(4096), part.split(4096), strict=True):
+            columns[some] = rows  # A few at a time, since k and v may fill half of the GPU.
+    table = (places * (pool[0].nbytes // _PAGE_STRIDE_BYTES)).int().view(len(k), -1)
     values = pool if lies_in(v, k) else pool[:, parts[0].shape[1] :]
     tensors = {"k": pool, "v": values, "page_table": table}
     if fp8:

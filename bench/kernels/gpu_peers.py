@@ -86,9 +86,9 @@ def _ours(backend: str, x: Inputs, paged: bool = False, **options: Any) -> Run:
 
 
 def _paged(x: Inputs) -> Run | None:
-    if x.cu_seqlens or x.k.shape[1] % 64 or x.dout is not None or not x.plain:
+    if x.cu_seqlens or x.k.shape[1] % 64 or x.dout is not None or x.fp8 == "request":
         return None
-    if x.fp8 == "request":
+    if not x.plain and "key_indices" not in x.patterns:
         return None
     return _ours("cuda", dataclasses.replace(x, fp8=None), paged=True)
 

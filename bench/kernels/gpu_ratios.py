@@ -60,6 +60,8 @@ def ratios(times: Times, sweep: Sequence[Cell]) -> dict[str, dict[str, float]]:
     for cell in (cells.BLOCKS, cells.SPARSE_BLOCKS, cells.SPARSE_RANGES):
         compare(cell.name, [cell], "attnd", "flex")
     against_our("2,048 indices / 2,048 dense keys", cells.AS_MANY_KEYS, cells.SPARSE_INDICES)
+    dense, listed = (times.get(x.name, {}) for x in (cells.AS_MANY_KEYS, cells.SPARSE_INDICES))
+    add("the same, both over pages", [(dense.get("paged"), listed.get("paged"))])
     against_our("64 forks / one fork", cells.ONE_FORK, *cells.FORKS)
     against_our("padding / no mask", cells.UNMASKED, cells.PADDING)
     for cell in (cells.WINDOW, cells.SOFTCAP, cells.SOFTCAP_REACHED):
