@@ -164,7 +164,8 @@ TEST_P(Conformance, SparseGradientsSkipHiddenRowsAtAnyLength) {
   for (const Shape& shape : {Shape{DType::kBFloat16, 1, 24'576, 24'576, 4, 1, 8},
                              {DType::kBFloat16, 1, 12'288, 12'288, 4, 1, 72, 8},
                              {DType::kFloat16, 1, 3'072, 3'072, 4, 1, 136, 8},
-                             {DType::kFloat32, 1, 640, 640, 4, 1, 264}}) {
+                             {DType::kFloat32, 1, 640, 640, 4, 1, 264},
+                             {DType::kFloat32, 1, 2'048, 256, 16, 1, 264}}) {
     Case blocks = RandomCase(shape), masked = blocks;
     SetStripes(blocks, /*of_rows=*/true, InMostBlocks);
     masked.spec.mask = {DType::kBool, {shape.q_len, 1}};

@@ -25,7 +25,7 @@ struct BiasWork {
 template <typename T>
 class BiasBlock {
  public:
-  // This divides the tile of keys of each main kernel, so no part ends inside a tile.
+  // This divides the tile of keys of each sweep, so no part ends inside a tile.
   static constexpr int kKeys = sizeof(T) == 2 ? 64 : 32;
 
   ATTND_DEVICE void Run(const Plan& plan, const BiasWork& work) {

@@ -100,6 +100,12 @@ inline constexpr int kFinishKeys = 4;
 struct Turn {
   int32_t number;
   bool last;
+
+  // Returns how many turns must have been taken before this one. In any order, a turn waits only
+  // for the first, which writes the sums. The last always waits for all.
+  ATTND_HOST_DEVICE uint32_t Awaited(bool deterministic) const {
+    return deterministic || last ? number : Min(number, 1);
+  }
 };
 
 // A Plan describes one part in a backward launch. Its `segment` has all rows, and the part's

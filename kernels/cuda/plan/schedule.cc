@@ -122,8 +122,10 @@ double KeyBytes(std::span<const Piece> pieces, const Kernel& kernel) {
   for (const Piece& piece : pieces) {
     const Segment& s = piece.segment;
     const int32_t values = kernel.wide() && ValuesLieInKeys(s) ? 0 : s.value_dim;
+    // With FP8 scores, the head dim counts pairs of elements.
+    const DType columns = kernel.fp8_scores ? s.dtype : s.kv_dtype();
     bytes += 1.0 * s.sequences.size() * s.kv_heads * piece.tiles * kernel.tile_keys *
-             (s.head_dim + values) * static_cast<double>(SizeOf(s.kv_dtype()));
+             (s.head_dim + values) * static_cast<double>(SizeOf(columns));
   }
   return bytes;
 }

@@ -30,7 +30,7 @@ class Turns {
     } else if (threadIdx.x == kWaiter) {
       const Turn turn = turn_ = item.TurnAt(visit.tile, kBlockRows, kKeys);
       sums_ = item.scratch.Sums(visit.head, row);
-      const uint32_t wanted = item.deterministic || turn.last ? turn.number : Min(turn.number, 1);
+      const uint32_t wanted = turn.Awaited(item.deterministic);
       const cuda::atomic_ref<uint32_t, cuda::thread_scope_device> passed(*count());
       while (wanted > 0 && passed.load(cuda::memory_order_acquire) < wanted) {
       }

@@ -37,8 +37,7 @@ class Summer {
     const int index = visit.tile * Block::kSumBlocks + Block::FirstSumBlock(consumer_);
     uint32_t* const count = item.scratch.Count(visit.head, index);
     const Turn turn = item.TurnAt(visit.tile, Block::kRows, Block::kKeys);
-    const bool in_order = item.deterministic || turn.last;
-    PassAndAwait(count, item.unseen ? 0 : in_order ? turn.number : Min(turn.number, 1));
+    PassAndAwait(count, item.unseen ? 0 : turn.Awaited(item.deterministic));
     const bool adds = !turn.last && !item.unseen;
     if constexpr (Block::kWide) {
       block_.sums_ready[consumer_].Arrive();
