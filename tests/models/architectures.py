@@ -30,16 +30,16 @@ NEW_TOKENS = 5
 
 # A refusal that quotes the first text gets the second on the page. Any other fails the run.
 REASONS = {
-    "computes attention itself": "The model doesn't use transformers' `AttentionInterface`.",
     "reads keys or values": "The model computes with its cached K or V outside attention.",
-    "deepseek_v4, expected a model that caches plain": "The model joins its cached keys with "
-    "compressed ones outside attention.",
+    "0 leading pads in row 1": "Without an image, its mask shows the padding after the first pass. "
+    "The cache doesn't store padding.",
     "MiniMax uses cache of its own": "The model takes only its own class of cache.",
     "block_indices: got a tensor": "Its sparse layers name blocks of keys, and give no mask.",
     "RecurrentGemma's convolution": "Its convolution mixes padding into real tokens. Prompts "
     "without padding run.",
 }
 WITHOUT_ATTENTION = {"falcon_mamba", "mamba", "mamba2", "rwkv", "xlstm"}
+WITHOUT_CACHE = {"openai-gpt", "reformer", "xlnet"}
 _ASSISTANT = "It only drafts tokens for another model, from that model's K and V."
 _AUDIO = "It generates audio from a text encoder's output, and can't be built as a causal model."
 # Any other architecture that fails with eager attention fails the run.
@@ -53,6 +53,7 @@ WITHOUT_EAGER = {
 }
 
 AGREES = "They agree with eager attention, with and without the cache"
+BY_HAND = "They compute attention themselves, and agree with the cache"
 UNCACHED = "They agree without the cache, and refuse it"
 REFUSED = "They are refused"
 NO_ATTENTION = "They have no attention"
@@ -131,6 +132,23 @@ def check_with_cache(model, expected):
     assert held == [{length + NEW_TOKENS - 1} for length in PROMPTS], f"the server holds {held}"
 
 
+def check_by_hand(config, expected):
+    """Such a model keeps its eager attention, which the cache follows."""
+    model = build(config, "eager")
+    check_with_cache(model, expected)
+    step = attnd.transformers._rows.Rows.attend
+
+    def blind(rows, layer, q, *others):
+        return step(rows, layer, 0 * q, *others)
+
+    with (
+        mock.patch.object(attnd.transformers._rows.Rows, "attend", blind),
+        attnd.transformers.Cache(model.config) as cache,
+    ):
+        logits = generate(model, past_key_values=cache)
+    assert not agree(logits, expected), "the logits don't depend on attnd's scores"
+
+
 def survey(name, client):
     try:
         config, expected = run_eager(name)
@@ -142,7 +160,15 @@ def survey(name, client):
         return Outcome(NO_ATTENTION, "There is nothing for attnd to compute.")
     group = REFUSED
     try:
-        model = build_for_attnd(config)
+        try:
+            model = build_for_attnd(config)
+        except attnd.Error as error:
+            if "computes attention itself" not in str(error):
+                raise
+            if name in WITHOUT_CACHE:
+                return Outcome(REFUSED, "The model computes attention itself, and uses no `Cache`.")
+            check_by_hand(config, expected)
+            return Outcome(BY_HAND)
         check_without_cache(model, expected, client)
         group = UNCACHED
         check_with_cache(model, expected)
@@ -156,22 +182,23 @@ def survey(name, client):
 
 def describe(outcomes):
     """Returns the page's text from the mark on."""
-    groups = {x: {} for x in (AGREES, UNCACHED, REFUSED, NO_ATTENTION, NO_EAGER)}
+    groups = {x: {} for x in (AGREES, BY_HAND, UNCACHED, REFUSED, NO_ATTENTION, NO_EAGER)}
     for name, (group, reason) in outcomes.items():
         groups[group].setdefault(reason, []).append(f"`{name}`")
     counts = collections.Counter(outcome.group for outcome in outcomes.values())
     running = len(outcomes) - counts[NO_EAGER]
+    cached = counts[AGREES] + counts[BY_HAND]
     lines = [
         MARK,
         "",
         f"transformers {transformers.__version__} has {len(outcomes)} causal architectures, of "
         f"which {running} run here with eager attention.",
-        f"Of those, {counts[AGREES]} ({counts[AGREES] / running:.0%}) agree with it through the "
+        f"Of those, {cached} ({cached / running:.0%}) agree with it through the "
         f"server's cache, and {counts[UNCACHED]} more agree without the cache.",
     ]
     for group, reasons in groups.items():
         lines += ["", f"## {group}", ""]
-        if group == AGREES:
+        if group in (AGREES, BY_HAND):
             lines.append(re.sub(r"(.{1,99}),( |$)", r"\1,\n", ", ".join(reasons[""]) + ",")[:-2])
             continue
         lines += ["| architectures | reason |", "| --- | --- |"]

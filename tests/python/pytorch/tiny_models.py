@@ -100,6 +100,18 @@ _CONFIGS = {
     ),
     # An indexer, which has keys of its own, chooses each query's keys.
     "deepseek_v32": _LATENT | dict(index_topk=5, index_head_dim=16, index_n_heads=16),
+    # It joins the keys of its window with compressed ones.
+    "deepseek_v4": dict(num_hidden_layers=3, hidden_size=32, moe_intermediate_size=32)
+    | dict(num_attention_heads=4, head_dim=16, qk_rope_head_dim=8, q_lora_rank=16, o_lora_rank=16)
+    | dict(o_groups=2, n_routed_experts=2, num_experts_per_tok=2, hc_sinkhorn_iters=2)
+    | dict(index_topk=3, index_head_dim=16, index_n_heads=16, sliding_window=WINDOW)
+    | dict(
+        layer_types=[
+            "heavily_compressed_attention",
+            "compressed_sparse_attention",
+            "sliding_attention",
+        ]
+    ),
     # Each layer has the state of a Mamba mixer besides its K and V.
     "falcon_h1": _LLAMA
     | dict(mamba_d_ssm=32, mamba_n_heads=2, mamba_d_state=4, mamba_chunk_size=8),

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from attnd.torch import _calls, _dropout, _flash
-from attnd.transformers import _operator, _packing, _scoring
+from attnd.transformers import _joined, _operator, _packing, _scoring
 from attnd.transformers._layer import NO_GRADIENTS
 from attnd.transformers._mask import TracedMask
-from attnd.transformers._resident import Resident
+from attnd.transformers._resident import Joined, Resident
 from attnd.transformers._top_keys import BUILDER, TopKeys
+
+_CACHED = (Resident, Joined)
 
 # Models hand down whatever forward() was given. These don't bear on attention, or are already in
 # the mask.
@@ -43,7 +45,7 @@ def attend(
     restart also keep their sequences apart, as in FlashAttention.
     """
     # A step changes a cache on the server, so it has no place in a graph.
-    function = _attend_uncompiled if isinstance(key, Resident) else _attend
+    function = _attend_uncompiled if isinstance(key, _CACHED) else _attend
     return function(ignored, module, query, key, *others, **keywords), None
 
 
@@ -100,7 +102,7 @@ def _attend(
         sinks = _scoring.check_broadcasts("sinks", sinks, (batch, heads, q_len, 1))
 
     q = _calls.autocast(query).transpose(1, 2)
-    if not (isinstance(key, Resident) and isinstance(value, Resident)):
+    if not (isinstance(key, _CACHED) and isinstance(value, _CACHED)):
         k, v = (_calls.autocast(x).transpose(1, 2) for x in (key, value))
         options["deterministic"] = deterministic is None or bool(deterministic)
         options["dropout"] = _dropout.draw("dropout", dropout, q)
@@ -119,6 +121,8 @@ def _attend(
     if _packing.complete(scoring, bias, packing, kv_len):
         raise _calls.unsupported("the batch", "packed sequences", "one a row with a Cache")
     scoring.options = options
+    if isinstance(key, Joined) or isinstance(value, Joined):
+        return _sunk(*_joined.attend(q, key, value, scoring), sinks)
     return _sunk(*key.layer.attend(_operator.registered_client, q, key, value, scoring), sinks)
 
 

@@ -21,6 +21,8 @@ from attnd.wire._options import flag
 class Cache(transformers.Cache):
     """A replacement for DynamicCache, for a model that has attn_implementation="attnd".
 
+    A model that computes attention itself, such as BLOOM, takes it with "eager" instead.
+
     Each layer then sends only its new tokens, for all rows in one round trip. The server's caches
     are made on first use, through the client that was registered. Layers of other kinds, such as
     linear attention, keep their state here. copy.deepcopy() forks on the server.

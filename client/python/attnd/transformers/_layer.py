@@ -179,6 +179,7 @@ _OTHER_STATE = {
     "DynamicLayer": None,
     "DynamicSlidingWindowLayer": None,
     "DynamicCompressedLayer": "DynamicCompressedLayer",  # The keys of an indexer.
+    "DynamicSlidingWindowCompressedLayer": "DynamicCompressedLayer",
     "LinearAttentionAndFullAttentionLayer": "LinearAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer": "LinearAttentionLayer",
 }

@@ -60,7 +60,8 @@ def _refuse(model: type, *args: Any, **kwargs: Any) -> NoReturn:
         "the model",
         f"{model.__name__}, which computes attention itself",
         "one that uses transformers' AttentionInterface. Of a model with several parts, "
-        'name those that do, as in attn_implementation={"text_config": "attnd"}',
+        'name those that do, as in attn_implementation={"text_config": "attnd"}. '
+        'Or load it with "eager", and give it an attnd.transformers.Cache',
     )
 
 

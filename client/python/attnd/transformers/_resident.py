@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -13,6 +14,14 @@ from attnd.transformers._stand_in import StandIn
 if TYPE_CHECKING:
     from attnd.transformers._latent_form import LatentForm
     from attnd.transformers._layer import Layer
+
+# What a model that computes attention by hand may do first with its K or V.
+_BY_HAND = {
+    torch.ops.aten._to_copy.default,
+    torch.ops.aten.expand.default,
+    torch.ops.aten.transpose.int,
+    torch.ops.aten.view.default,
+}
 
 
 class Resident(StandIn):
@@ -54,12 +63,43 @@ class Resident(StandIn):
             resident, counts = args
             if list(counts) == [1, *counts[1:2], 1, 1]:  # Only the heads, as in JetMoE.
                 return resident.with_states(resident.new_states().repeat(counts))
+        if operator is torch.ops.aten.cat.default and (joined := Joined.of(*args)) is not None:
+            return joined
+        if operator in _BY_HAND:
+            from attnd.transformers._by_hand import Followed  # That module imports this one.
+
+            args = (Followed.of(args[0]), *args[1:])
+            return Followed.__torch_dispatch__(operator, types, args, kwargs)
         return super().__torch_dispatch__(operator, types, args, kwargs)
+
+
+class Joined(StandIn):
+    """A Resident, followed by other keys or values that are in this process."""
+
+    resident: Resident
+    others: torch.Tensor
+
+    @classmethod
+    def of(cls, parts: Sequence[torch.Tensor], dim: int = 0) -> Joined | None:
+        """Takes the arguments of torch.cat(). Returns None if they mean something else."""
+        first, last = parts[0], parts[-1]
+        if len(parts) != 2 or dim not in (2, -2) or not isinstance(first, Resident):
+            return None
+        batch, heads, length, d = first.shape
+        if isinstance(last, StandIn) or (*last.shape[:2], *last.shape[3:]) != (batch, heads, d):
+            return None
+        joined = cls.shaped((batch, heads, length + last.shape[2], d), first.dtype, first.device)
+        joined.resident, joined.others = first, last.to(first.dtype)
+        return joined
+
+    def materialize(self) -> torch.Tensor:
+        raise reads_resident()
 
 
 def reads_resident() -> Error:
     return Error(
         grpc.StatusCode.UNIMPLEMENTED,
         "the model reads keys or values that attnd.transformers.Cache keeps on the server. "
-        'Load it with attn_implementation="attnd"; if it has that, it needs a local cache',
+        'Load it with attn_implementation="attnd"; if it has that or refuses it, it needs a local '
+        "cache",
     )
