@@ -66,6 +66,15 @@ def test_attention_by_hand_runs_in_bfloat16(name):
     assert (ours - expected).norm() < 2 * own_error
 
 
+def test_a_model_that_mixes_padding_into_tokens_is_refused():
+    q, k, v = randn(*[(2, 4, 5, 8)] * 3)
+    with Cache(transformers.RecurrentGemmaConfig()) as cache:
+        place = next(i for i, layer in enumerate(cache.layers) if hasattr(layer, "attend"))
+        k, v = cache.update(k, v, place)
+        with is_unsupported('Load it with attn_implementation="attnd"'):
+            (q @ k.transpose(2, 3)).softmax(-1) @ v
+
+
 @pytest.fixture
 def cache():
     with Cache(transformers.BloomConfig(n_layer=1)) as cache:

@@ -222,7 +222,7 @@ def _hides(score: object, x: Followed) -> bool:
     """Whether `x` has scores, and `score` is what a model gives to a key that it masks."""
     if not isinstance(x.meaning, _Scores) or (number := _number(score)) is None:
         return False
-    return number <= max(torch.finfo(dtype).min for dtype in (x.dtype, x.meaning.q.dtype))
+    return any(number <= torch.finfo(dtype).min for dtype in (x.dtype, x.meaning.q.dtype))
 
 
 def _for_each_score(x: Followed, operand: object) -> torch.Tensor | None:
@@ -248,6 +248,8 @@ def _show_only(visible: torch.Tensor, x: Followed, other_scores: object) -> Foll
 def _step(scores: _Scores, value: Resident) -> torch.Tensor:
     """Returns [batch, heads, length, dv]."""
     key = scores.key
+    if key.layer.leaks_padding:  # Only attnd's own mask function refuses such padding.
+        raise reads_resident()
     value.new_states()  # It raises for a second product, which could give K and V other roles.
     q = scores.q.to(key.new_states().dtype).transpose(1, 2)
     scoring = Scoring(key.shape[2] - q.shape[1], Band(), dense=scores.visible, bias=scores.bias)

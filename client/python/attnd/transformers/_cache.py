@@ -13,6 +13,7 @@ from attnd.torch._calls import unsupported
 from attnd.transformers import _operator
 from attnd.transformers._attachment import Attachment
 from attnd.transformers._layer import has_other_state, is_replaceable, replace_layer
+from attnd.transformers._mask import leaks_padding
 from attnd.transformers._rows import Rows
 from attnd.transformers._shapes import Shapes, hints_of, widest_latent
 from attnd.wire._options import flag
@@ -82,6 +83,7 @@ class Cache(transformers.Cache):
         )
         for index, place in enumerate(places):
             layers[place] = replace_layer(layers[place], self._rows, index, not self._local_state)
+            layers[place].leaks_padding = leaks_padding(config)
         super().__init__(layers=layers)
         self._own_layers = len(layers)
 

@@ -32,6 +32,7 @@ class Layer(cache_utils.DynamicLayer):
 
     is_croppable = True
     supports_early_init = False
+    leaks_padding = False  # Whether the model mixes its results for padding into real tokens.
 
     def __init__(self, rows: Rows, index: int, sliding_window: int | None, undoes: bool) -> None:
         cache_utils.DynamicLayer.__init__(self)

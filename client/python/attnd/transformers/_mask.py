@@ -177,9 +177,13 @@ def make_mask(
     return mask
 
 
+def leaks_padding(config: object) -> bool:
+    """Whether a model mixes its results for padding into real tokens."""
+    return getattr(config, "model_type", None) == "recurrent_gemma"
+
+
 def _refuse_leaking_padding(config: object, keys: torch.Tensor) -> None:
     """At a padded position, attnd's result is not eager attention's. No token may depend on it."""
-    leaks = getattr(config, "model_type", None) == "recurrent_gemma"
-    if leaks and (keys[:, 1:] > keys[:, :-1]).any():
+    if leaks_padding(config) and (keys[:, 1:] > keys[:, :-1]).any():
         got = "padding before a token, which RecurrentGemma's convolution would mix into it"
         raise unsupported("attention_mask", got, "prompts of one length, or one at a time")
