@@ -78,11 +78,16 @@ def test_greedy_tokens_are_those_of_eager_attention(generate, resident):
     torch.testing.assert_close(logits, expected_logits, rtol=1e-4, atol=1e-3)
 
 
-def test_an_fp8_cache_keeps_the_perplexity_within_a_percent():
+def test_an_fp8_cache_keeps_the_perplexity_within_a_percent_of_bfloat16s(monkeypatch):
     """Single passages rise by more. So this takes many, from texts that never change."""
+
+    def linear(layer, x):  # It rounds as a GPU does. Most CPUs are slow at products in bfloat16.
+        return torch.nn.functional.linear(x.float(), layer.weight.float()).bfloat16()
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", linear)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation="attnd"
+        name, dtype=torch.bfloat16, attn_implementation="attnd"
     )
     command = ["git", "show", *(f"{RELEASE}:{path}" for path in TEXTS)]
     text = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
