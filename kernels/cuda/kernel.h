@@ -14,7 +14,7 @@ namespace attnd::gpu {
 enum class Variant : uint8_t {
   kPlain,    // It computes the scale, the band and the sinks.
   kMasked,   // It adds only a mask, key ranges and a block mask. Hopper's forward pass has it.
-  kDropout,  // It adds only dropout. Hopper's fused backward kernel has this variant.
+  kDropout,  // It adds only dropout. The fused backward kernels have this variant.
   kGeneral,  // It adds every option, and dropout. In the sm_80 family, it also reads pages.
   kIndexed,  // It has every option too, but attends only to the keys that key indices list.
 };
