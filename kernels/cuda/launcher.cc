@@ -14,11 +14,7 @@
 namespace attnd::gpu {
 namespace {
 
-// A launch can send this many bytes. They hold its plans, the plans that its groups of forks add,
-// and the table of those groups' rows of q.
-constexpr size_t kPlanBytes = 2 * Launcher::kMaxSegments * sizeof(backward::Plan);
-
-// Returns where the plans start among those bytes. They follow the table of rows.
+// Returns where the plans start among a launch's bytes. They follow the table of rows.
 template <typename Plan>
 size_t PlansOffset(const ScheduleOf<Plan>& schedule) {
   return CeilDiv(std::span(schedule.q_rows).size_bytes(), alignof(Plan)) * alignof(Plan);
@@ -26,43 +22,9 @@ size_t PlansOffset(const ScheduleOf<Plan>& schedule) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(
-    int device, cudaStream_t stream, const std::vector<const Kernel*>& kernels) {
-  std::unique_ptr<Launcher> launcher(new Launcher(stream));
-  ATTND_RETURN_IF_ERROR(CudaStatus(cudaDeviceGetAttribute(&launcher->gpu_.multiprocessors,
-                                                          cudaDevAttrMultiProcessorCount, device),
-                                   "counting multiprocessors"));
-  ATTND_RETURN_IF_ERROR(
-      CudaStatus(cudaDeviceGetAttribute(&launcher->gpu_.l2_bytes, cudaDevAttrL2CacheSize, device),
-                 "reading the L2 cache's size"));
-  ATTND_RETURN_IF_ERROR(
-      CudaStatus(cudaDeviceGetAttribute(&launcher->gpu_.shared_bytes,
-                                        cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-                 "reading the shared memory's size"));
-  for (const Kernel* kernel : kernels) {
-    ATTND_RETURN_IF_ERROR(CudaStatus(
-        cudaFuncSetAttribute(kernel->function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kernel->shared_bytes),
-        "loading " + kernel->name));
-  }
-  ATTND_RETURN_IF_ERROR(launcher->Allocate());
-  return launcher;
-}
-
-absl::Status Launcher::Allocate() {
-  for (Staging& staging : stagings_) {
-    ATTND_ASSIGN_OR_RETURN(staging.plans, MakePinnedMemory(kPlanBytes));
-    ATTND_ASSIGN_OR_RETURN(staging.copied, MakeEvent());
-  }
-  ATTND_ASSIGN_OR_RETURN(device_plans_, MakeDeviceMemory(kPlanBytes));
-  ATTND_ASSIGN_OR_RETURN(workspace_, MakeDeviceMemory(NewWorkspace().left()));
-  ATTND_ASSIGN_OR_RETURN(claimed_items_, MakeDeviceMemory(sizeof(uint32_t)));
-  return CudaStatus(cudaMemsetAsync(claimed_items_.get(), 0, sizeof(uint32_t), stream_),
-                    "clearing the count of claimed items");
-}
-
-Workspace Launcher::NewWorkspace() const {
-  return {workspace_.get(), gpu_.multiprocessors * kWorkspaceBytesPerMultiprocessor};
+Workspace Launcher::NewWorkspace() {
+  return {lane_.workspace, gpu_.multiprocessors * kWorkspaceBytesPerMultiprocessor,
+          &used_.workspace_bytes};
 }
 
 absl::Status Launcher::Launch(const Kernel& kernel, std::vector<Segment> segments) {
@@ -95,7 +57,7 @@ absl::Status Launcher::LaunchSome(const Kernel& kernel, std::span<const Segment>
         ScheduleForward(segments, kernel,
                         {.gpu = gpu_,
                          .workspace = NewWorkspace(),
-                         .q_rows = reinterpret_cast<const void* const*>(device_plans_.get()),
+                         .q_rows = reinterpret_cast<const void* const*>(lane_.plans),
                          .share_pages = share_pages});
     if (schedule && PlansOffset(*schedule) + std::span(schedule->plans).size_bytes() <= kPlanBytes)
       return Start(kernel, *std::move(schedule));
@@ -114,48 +76,46 @@ absl::Status Launcher::LaunchSome(const Kernel& kernel, std::span<const backward
 
 template <typename Plan>
 absl::Status Launcher::Start(const Kernel& kernel, ScheduleOf<Plan> schedule) {
-  if (kernel.persistent()) ATTND_RETURN_IF_ERROR(sm90::EncodeTensorMaps(kernel, schedule.plans));
   const size_t offset = PlansOffset(schedule);
-  LaunchOf<Plan> launch = {.device_segments = reinterpret_cast<Plan*>(device_plans_.get() + offset),
-                           .claimed_items = reinterpret_cast<uint32_t*>(claimed_items_.get()),
+  const bool sends = std::ssize(schedule.plans) > LaunchOf<Plan>::kInlineSegments || offset > 0;
+  if (sends) {
+    const auto bytes = static_cast<int64_t>(offset + std::span(schedule.plans).size_bytes());
+    used_.plan_bytes = std::max(used_.plan_bytes, bytes);
+  }
+  if (only_measures()) return absl::OkStatus();
+  if (used_.plan_bytes > lane_.room.plan_bytes ||
+      used_.workspace_bytes > lane_.room.workspace_bytes) {
+    return absl::InternalError("too little memory was lent for " + kernel.name);
+  }
+  if (kernel.persistent()) ATTND_RETURN_IF_ERROR(sm90::EncodeTensorMaps(kernel, schedule.plans));
+  LaunchOf<Plan> launch = {.device_segments = reinterpret_cast<Plan*>(lane_.plans + offset),
+                           .claimed_items = lane_.claimed_items,
                            .stacks = schedule.stacks,
                            .stack_floats = schedule.stack_floats,
                            .segment_count = static_cast<int32_t>(schedule.plans.size()),
                            .item_count = schedule.plans.back().items.end,
                            .short_items = schedule.short_items};
   if (!launch.segments_on_device()) std::ranges::copy(schedule.plans, launch.inline_segments);
-  if (launch.segments_on_device() || offset > 0) {
-    ATTND_RETURN_IF_ERROR(Send(std::as_bytes(std::span(schedule.q_rows)),
-                               std::as_bytes(std::span(schedule.plans)), offset));
+  if (sends) {
+    ATTND_RETURN_IF_ERROR(lane_.sender->Send(lane_, std::as_bytes(std::span(schedule.q_rows)),
+                                             std::as_bytes(std::span(schedule.plans)), offset));
   }
-  ATTND_RETURN_IF_ERROR(
-      CudaStatus(LaunchSummaries(schedule.summaries, stream_), "summarizing a mask or a bias"));
+  ATTND_RETURN_IF_ERROR(CudaStatus(LaunchSummaries(schedule.summaries, lane_.stream),
+                                   "summarizing a mask or a bias"));
   // Hopper's forward kernels wait for the summaries themselves, once they need them.
   const bool early =
       kernel.persistent() && kernel.stage == Stage::kForward && !schedule.summaries.empty();
-  const LaunchConfig config(schedule.blocks, kernel.threads, kernel.shared_bytes, stream_, early);
+  const LaunchConfig config(schedule.blocks, kernel.threads, kernel.shared_bytes, lane_.stream,
+                            early);
   void* arguments[] = {&launch};
   ATTND_RETURN_IF_ERROR(
       CudaStatus(cudaLaunchKernelExC(config.get(), kernel.function, arguments), kernel.name));
   if constexpr (std::is_same_v<Plan, SegmentPlan>) {
     if (const int32_t blocks = schedule.plans.back().merge.blocks.end; blocks > 0)
-      return CudaStatus(LaunchMerge(kernel, launch, blocks, stream_), "merging partial results");
+      return CudaStatus(LaunchMerge(kernel, launch, blocks, lane_.stream),
+                        "merging partial results");
   }
   return absl::OkStatus();
-}
-
-absl::Status Launcher::Send(std::span<const std::byte> first, std::span<const std::byte> second,
-                            size_t offset) {
-  const auto check = [](cudaError_t error) { return CudaStatus(error, "sending a launch plan"); };
-  const Staging& staging = stagings_[stagings_used_++ % stagings_.size()];
-  ATTND_RETURN_IF_ERROR(check(cudaEventSynchronize(staging.copied.get())));
-  std::ranges::copy(first, staging.plans.get());
-  std::ranges::copy(second, staging.plans.get() + offset);
-  // One buffer on the device is enough, since the stream runs this copy after the earlier kernel.
-  ATTND_RETURN_IF_ERROR(
-      check(cudaMemcpyAsync(device_plans_.get(), staging.plans.get(), offset + second.size(),
-                            cudaMemcpyHostToDevice, stream_)));
-  return check(cudaEventRecord(staging.copied.get(), stream_));
 }
 
 }  // namespace attnd::gpu

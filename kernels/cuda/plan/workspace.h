@@ -18,7 +18,9 @@ inline constexpr int64_t kWorkspaceBytesPerMultiprocessor = 1 << 20;
 // A Workspace hands out that memory from its start. Each launch begins with all of it.
 class Workspace {
  public:
-  Workspace(std::byte* memory, int64_t bytes) : next_(memory), left_(bytes) {}
+  // Unless `most_taken` is null, it is raised to the most bytes that this or a copy has handed out.
+  Workspace(std::byte* memory, int64_t bytes, int64_t* most_taken = nullptr)
+      : memory_(memory), left_(bytes), most_taken_(most_taken) {}
 
   int64_t left() const { return left_; }
 
@@ -29,13 +31,16 @@ class Workspace {
         CeilDiv<int64_t>(count * sizeof(T), kScratchAlignment) * kScratchAlignment;
     if (bytes > left_) return nullptr;
     left_ -= bytes;
-    next_ += bytes;
-    return reinterpret_cast<T*>(next_ - bytes);
+    taken_ += bytes;
+    if (most_taken_ != nullptr && taken_ > *most_taken_) *most_taken_ = taken_;
+    return reinterpret_cast<T*>(memory_ + (taken_ - bytes));
   }
 
  private:
-  std::byte* next_;
+  std::byte* memory_;
   int64_t left_;
+  int64_t taken_ = 0;
+  int64_t* most_taken_;
 };
 
 // Gives the plan's mask and bias a summary over `keys`, where that is worth a launch and there is
