@@ -1,4 +1,3 @@
-add_subdirectory(kernels)
 if(ATTND_SERVICE)
   add_subdirectory(process)
   add_subdirectory(overload)

@@ -1,4 +1,4 @@
-# attnd_folder(<target> [EXECUTABLE | MODULE] [SOURCES <file>...] [PUBLIC <target>...]
+# attnd_folder(<target> [EXECUTABLE | SHARED] [SOURCES <file>...] [PUBLIC <target>...]
 #              [PRIVATE <target>...] [FRIEND_OF <target>...] [INSTALL kernels | client])
 #
 # Makes the current folder one target: a static library, or a library of headers if it has no
@@ -12,7 +12,7 @@
 # private, except to a target that is FRIEND_OF it. INSTALL puts the library and its include/ into
 # that component of the installed package.
 function(attnd_folder target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "EXECUTABLE;MODULE" INSTALL "SOURCES;PUBLIC;PRIVATE;FRIEND_OF")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "EXECUTABLE;SHARED" INSTALL "SOURCES;PUBLIC;PRIVATE;FRIEND_OF")
   set(trees ${PROJECT_BINARY_DIR}/folders)
   set(here ${CMAKE_CURRENT_SOURCE_DIR})
 
@@ -29,8 +29,8 @@ function(attnd_folder target)
   set(scope PUBLIC)
   if(arg_EXECUTABLE)
     add_executable(${target} ${arg_SOURCES})
-  elseif(arg_MODULE)
-    add_library(${target} MODULE ${arg_SOURCES})
+  elseif(arg_SHARED)
+    add_library(${target} SHARED ${arg_SOURCES})
   elseif(arg_SOURCES)
     add_library(${target} STATIC ${arg_SOURCES})
   else()

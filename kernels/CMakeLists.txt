@@ -10,3 +10,5 @@ endforeach()
 list(TRANSFORM parts PREPEND attnd_kernels_)
 attnd_folder(attnd_kernels INSTALL kernels PUBLIC ${parts})
 add_library(attnd::kernels ALIAS attnd_kernels)
+
+add_subdirectory(c)

@@ -85,7 +85,9 @@ def backward_implementations(
 
     views = [tensor.transpose(1, 2) for tensor in inputs]
     return {
-        "attnd": attnd_kernels.prepare_backward(*inputs, causal=causal, threads=threads),
+        "attnd": attnd_kernels.prepare(
+            *inputs[1:], dout=inputs[0], backend="cpu", causal=causal, threads=threads
+        ),
         "pytorch": pytorch(*views),
         "pytorch, head-major": pytorch(*(view.contiguous() for view in views)),
     }

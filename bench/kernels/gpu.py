@@ -26,7 +26,7 @@ from gpu_checks import checker
 from gpu_peers import IMPLEMENTATIONS, Run
 from gpu_ratios import PEERS, Times, best, ratios
 
-OURS = ("attnd", "paged", "any_order", "portable")
+OURS = ("attnd", "local", "paged", "any_order", "portable")
 BURST_US = 30_000
 # After a burst, the card rests this many times as long. It cools, so that the order of the runs
 # does not matter.

@@ -49,6 +49,15 @@ class Inputs:
         extras = self.bias is not None or self.mask is not None or self.forks or self.softcap
         return not extras and not self.patterns and not self.dropout and self.window_left < 0
 
+    def options(self) -> dict[str, Any]:
+        """Returns the options of attnd's calls."""
+        options: dict[str, Any] = dict(causal=self.causal, window=(self.window_left, -1))
+        options |= dict(softcap=self.softcap, dropout=self.dropout, seed=0, **self.patterns)
+        options |= {name: x for name in ("bias", "mask") if (x := getattr(self, name)) is not None}
+        if self.cu_seqlens:
+            options |= dict(cu_seqlens_q=self.cu_seqlens, cu_seqlens_k=self.cu_seqlens)
+        return options
+
     def shows(self, sequence: Any, row: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         """Returns whether the key ranges, or the block mask of all heads, show keys to rows."""
         if "block_mask" in self.patterns:
@@ -69,20 +78,30 @@ def _ours(backend: str, x: Inputs, paged: bool = False, **options: Any) -> Run:
         x.k,
         x.v,
         backend=backend,
-        causal=x.causal,
-        window_left=x.window_left,
-        softcap=x.softcap,
-        dropout=x.dropout,
-        cu_seqlens=x.cu_seqlens,
-        bias=x.bias,
-        mask=x.mask,
-        patterns=x.patterns,
         forks=x.forks,
         dout=x.dout,
         paged=paged or x.forks is not None or x.fp8 == "pages",
         fp8=x.fp8 is not None,
+        **x.options(),
         **options,
     )
+
+
+def _local(x: Inputs) -> Run | None:
+    """Returns attnd.Local's run. Unlike the rows above, it allocates its results in each call."""
+    if x.forks or x.fp8 or "key_indices" in x.patterns:  # With indices, it waits for the GPU.
+        return None
+    local, options = attnd_kernels.local(), x.options()
+    if x.dout is None:
+        return lambda: (local.attention(x.q, x.k, x.v, **options).out,)
+    result = local.attention(x.q, x.k, x.v, **options)
+    tensors = x.dout, x.q, x.k, x.v, result.out, result.lse
+
+    def run() -> tuple[torch.Tensor, ...]:
+        gradients = local.attention_backward(*tensors, **options)
+        return gradients.dq, gradients.dk, gradients.dv
+
+    return run
 
 
 def _paged(x: Inputs) -> Run | None:
@@ -203,6 +222,7 @@ def _materialized(x: Inputs) -> Forward | None:
 # Each gives None where it is not installed, or is not measured on such inputs.
 IMPLEMENTATIONS: dict[str, Callable[[Inputs], Run | None]] = {
     "attnd": functools.partial(_ours, "cuda"),
+    "local": _local,
     "paged": _paged,
     "any_order": _any_order,
     "fa3": functools.partial(_peer, _fa3),

@@ -1,5 +1,6 @@
 """The comparisons that gpu.py prints: our speed over a peer's, across a set of cells."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from gpu_cells import Cell
 
 Times = dict[str, dict[str, float]]  # Times holds microseconds, by cell and then by implementation.
 PEERS = ("fa3", "cudnn", "fa2")
+LONG_US = 200
 
 
 def best(row: dict[str, float], names: Sequence[str] = PEERS) -> float | None:
@@ -48,6 +50,9 @@ def ratios(times: Times, sweep: Sequence[Cell]) -> dict[str, dict[str, float]]:
     compare("extend over FP8 pages", cells.FP8_EXTEND, "attnd", "paged")
     compare("FP8 requests", cells.FP8_GRID, "attnd", "fa3")
     compare("models", cells.MODELS, "attnd")
+    for label, some in {"grid": cells.GRID, "models": cells.MODELS}.items():
+        lasting = [x for x in some if times.get(x.name, {}).get("attnd", math.inf) > LONG_US]
+        compare(f"{label}, over {LONG_US} us", lasting, "local", "attnd")
     compare("latent decode", cells.LATENT_DECODE, "attnd", "fa3")
     compare("latent decode", cells.LATENT_DECODE, "paged", "fa3")
     compare("latent extend and prefill", cells.LATENT_PROMPTS, "attnd", "fa3")

@@ -6,6 +6,7 @@ keywords, as JSON, and is answered with a line of figures.
 
 import argparse
 import contextlib
+import functools
 import json
 import statistics
 import sys
@@ -17,7 +18,7 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from package import attnd
+from package import LIBRARY, attnd
 from processes import Figures
 from workloads import DIM, HEADS, KV_HEADS
 
@@ -33,8 +34,17 @@ TOKENS_PER_TURN = 2  # A shared host can be a fifth slower for some tenths of a 
 _BLOCK = 1_000_003  # A prime, so that no two rows of a matrix are the same.
 
 
+@functools.cache
+def _local() -> attnd.Local:
+    return attnd.Local(library=LIBRARY)
+
+
 class Model:
-    """`way` is "local" for sdpa and a DynamicCache, or "tcp" or "ipc" for attnd and its Cache."""
+    """A model that attends in one of several ways.
+
+    "local" is sdpa, and "in_process" is attnd.Local. Both have a DynamicCache. "tcp" and "ipc" are
+    a server and attnd's Cache.
+    """
 
     def __init__(self, shape: str, device: str, address: str) -> None:
         self._device, self._address = torch.device(device), address
@@ -145,7 +155,7 @@ class Model:
     def _start(self, way: str) -> None:
         """Gives the way a new cache, and uses it."""
         self._drop(way)
-        if way == "local":
+        if way in ("local", "in_process"):
             self._caches[way] = transformers.DynamicCache(config=self._model.config)
         else:
             self._caches[way] = attnd_transformers.Cache(self._model.config)
@@ -153,7 +163,9 @@ class Model:
 
     def _use(self, way: str) -> None:
         self._way = way
-        if way != "local":
+        if way == "in_process":
+            attnd_transformers.register(_local())
+        elif way != "local":
             attnd_transformers.register(self._client(way))
         self._model.set_attn_implementation("sdpa" if way == "local" else "attnd")
 

@@ -8,4 +8,8 @@ sys.path[:0] = [str(_ROOT / "python"), str(_ROOT / "client" / "python")]
 
 import attnd  # noqa: E402
 
-__all__ = ["attnd"]
+# A bundle has the first folder, and a checkout has the second.
+_LIBRARY_FOLDER = _ROOT / "lib" if (_ROOT / "lib").exists() else _ROOT / "build" / "lib"
+LIBRARY = _LIBRARY_FOLDER / "libattnd_kernels.so"
+
+__all__ = ["LIBRARY", "attnd"]

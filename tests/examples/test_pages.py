@@ -21,6 +21,15 @@ def test_the_readmes_python_runs(monkeypatch):
     assert printed.startswith("(1, 512, 8, 64)")
 
 
+def test_the_c_interfaces_example_compiles_as_c_and_runs(tmp_path):
+    page = dict(pages.blocks(pages.ROOT / "docs/reference/c-interface.md"))
+    (tmp_path / "example.c").write_text(page["c"])
+    (tmp_path / "include").symlink_to(pages.ROOT / "kernels/c/include")
+    (tmp_path / "lib").symlink_to(support.LIBRARY.parent.resolve())
+    script = f'PREFIX="$PWD"\n{page["sh"]}'
+    pages.assert_shows(pages.run_shell(script, "", tmp_path), page["text"])
+
+
 @pytest.mark.parametrize(
     ("blocks", "message"),
     [

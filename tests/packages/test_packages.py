@@ -33,6 +33,7 @@ CLIENT = """if True:
         async with attnd.AsyncClient(address) as client:
             return await (await client.create_cache(**spec)).attend(0, x, x, x)
 
+    assert numpy.allclose(attnd.Local().attention(x, x, x).out, 1)
     with attnd.Client(address) as client:
         sharded = attnd.ShardedCache([client] * 2, shard_tokens=1, **spec).attend(0, x, x, x)
     assert numpy.allclose(attnd.merge([sharded, asyncio.run(main())]).out, 1)
@@ -138,6 +139,7 @@ def test_the_packages_have_their_types_and_licenses(unpacked):
         assert {"attnd/py.typed", "attnd/v1/cache_pb2.pyi"} <= set(wheel.namelist())
     assert (unpacked / "licenses/attnd").read_text() == (ROOT / "LICENSE").read_text()
     assert list(unpacked.glob("licenses/libgrpc*"))
+    assert (unpacked / "include/attnd/kernels.h").exists()
 
 
 def test_the_kernels_have_machine_code_for_every_architecture(unpacked):

@@ -47,6 +47,13 @@ def cpu_client(cpu_address):
         yield client
 
 
+@pytest.fixture
+def local():
+    """It needs no server, and runs on the device of each call's tensors."""
+    with attnd.Local(library=support.LIBRARY, threads=2) as local:
+        yield local
+
+
 @pytest.fixture(params=["blocking", "asyncio"])
 def api(request):
     """attnd, and then its asyncio classes dressed as the blocking ones."""

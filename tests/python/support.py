@@ -14,6 +14,7 @@ import pytest
 import attnd
 
 BIN_DIR = Path(os.environ.get("ATTND_BIN_DIR") or Path(__file__).resolve().parents[2] / "build/bin")
+LIBRARY = BIN_DIR.parent / "lib" / "libattnd_kernels.so"
 TRANSPORTS = ["unary", "stream"]
 PATIENCE_SECONDS = 120
 

@@ -61,12 +61,13 @@ def draw(seed):
 @pytest.mark.parametrize("seed", range(90))
 def test_reference_gradients_agree_with_autograd(kernels, seed):
     (dout, *qkv), options = draw(seed)
-    dq, dk, dv, dsinks = kernels.prepare_backward(dout, *qkv, reference=True, **options)()
+    exact = kernels.reference_gradients(dout, *qkv, **options)
 
-    got, leaves = [dq, dk, dv], [tensor.double().requires_grad_() for tensor in qkv]
+    got = [exact["dq"], exact["dk"], exact["dv"]]
+    leaves = [tensor.double().requires_grad_() for tensor in qkv]
     if "sinks" in options:
         options["sinks"] = options["sinks"].double().requires_grad_()
-        got.append(dsinks.sum(dim=0))
+        got.append(exact["dsinks"].sum(dim=0))
         leaves.append(options["sinks"])
     out = oracle.materialize(*leaves[:3], options).out
     expected = torch.autograd.grad(out, leaves, dout.double())

@@ -8,7 +8,7 @@ import pytest
 import attnd
 
 BASICS = ["v1", "_deadline", "_errors", "_result"]
-ROOMS = ["wire", "transport", "regions", "split", "cache"]
+ROOMS = ["wire", "transport", "regions", "split", "cache", "local"]
 
 
 def imported_parts(path):

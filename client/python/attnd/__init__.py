@@ -15,6 +15,7 @@ from attnd.cache._cache import AsyncCache, Cache
 from attnd.cache._saved import LayerKeys
 from attnd.cache._spec import CacheOptions
 from attnd.cache._steps import Step
+from attnd.local._local import Local
 from attnd.split._merge import merge
 from attnd.transport._credentials import Tls
 from attnd.v1.attention_pb2 import GetServerInfoResponse as ServerInfo
@@ -40,6 +41,7 @@ __all__ = [
     "Error",
     "Gradients",
     "LayerKeys",
+    "Local",
     "Options",
     "Result",
     "SavedContext",

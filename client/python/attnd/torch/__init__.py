@@ -1,9 +1,10 @@
 """Drop-ins for PyTorch's and FlashAttention's functions, computed by attnd.
 
-attnd.torch.set_client(attnd.Client("127.0.0.1:50051"))  # Or set ATTND_SERVER.
+attnd.torch.set_client(attnd.Client("127.0.0.1:50051"))  # Or attnd.Local().
 out = attnd.torch.scaled_dot_product_attention(q, k, v, is_causal=True)
 """
 
+from attnd.torch import _pytorch_flash
 from attnd.torch._default_client import get_client, set_client
 from attnd.torch._flash import (
     flash_attn_func,
@@ -15,6 +16,8 @@ from attnd.torch._flash import (
     flash_attn_with_kvcache,
 )
 from attnd.torch._sdpa import scaled_dot_product_attention
+
+_pytorch_flash.register()
 
 __all__ = [
     "flash_attn_func",

@@ -21,6 +21,7 @@ class _Call(NamedTuple):
     """A call of an operator, apart from its tensors."""
 
     operator: Any
+    run: Callable[..., _Tensors]  # The operator, or else its function.
     keywords: dict[str, Any]
     records: bool  # Whether a backward pass may follow.
     grad_mode: bool
@@ -43,7 +44,7 @@ class _Level(torch.autograd.function._SingleLevelFunction):
             forward_ad._set_fwd_grad_enabled(call.forward_grad_mode),
             torch._C._AutoDispatchBelowADInplaceOrView(),  # A result must not count as a view.
         ):
-            results: _Tensors = call.operator(*tensors, **call.keywords)
+            results: _Tensors = call.run(*tensors, **call.keywords)
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(*results)
@@ -58,10 +59,14 @@ class _Level(torch.autograd.function._SingleLevelFunction):
 
 def register(
     operator: Any, bind_backward: Callable[[], Any], sinks: int | None, bias: int | None
-) -> None:
+) -> Callable[..., Any]:
     """Makes gradients flow to the first three tensors, and to those at `sinks` and `bias`.
 
     `bind_backward` is called in the forward pass, and returns the backward operator.
+
+    Returns:
+        `record(run, tensors, keywords)`, which calls `run` in the operator's place, and has
+        autograd follow it in the same way.
     """
     differentiable = (0, 1, 2, sinks, bias)
 
@@ -103,7 +108,7 @@ def register(
                     gradients[position] = _library.refused(tensors[position], message)
             return None, *gradients
 
-    _register(operator, AttndAttention)
+    return _register(operator, AttndAttention)
 
 
 def register_without_gradients(operator: Any, reason: str) -> None:
@@ -131,12 +136,16 @@ def register_without_gradients(operator: Any, reason: str) -> None:
     _register(operator, AttndRefusal)
 
 
-def _register(operator: Any, function: type[_Level]) -> None:
-    def kernel(*tensors: torch.Tensor | None, **keywords: Any) -> Any:
+def _register(operator: Any, function: type[_Level]) -> Callable[..., Any]:
+    def record(run: Callable[..., _Tensors], tensors: Any, keywords: dict[str, Any]) -> Any:
         grad_mode = torch.is_grad_enabled()
         records = grad_mode and any(x is not None and x.requires_grad for x in tensors)
-        call = _Call(operator, keywords, records, grad_mode, torch._C._is_fwd_grad_enabled())
+        call = _Call(operator, run, keywords, records, grad_mode, torch._C._is_fwd_grad_enabled())
         with enable_single_level_autograd_function():
             return function.apply(call, *tensors)
 
+    def kernel(*tensors: torch.Tensor | None, **keywords: Any) -> Any:
+        return record(operator, tensors, keywords)
+
     _library.LIBRARY.impl(operator, _library.uncompiled(kernel), "Autograd")
+    return record

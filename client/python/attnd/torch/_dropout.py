@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnd._errors import invalid
+from attnd.local._memory import refuse_capture
 from attnd.torch import _calls, _library, _vmap
 
 
@@ -23,6 +24,9 @@ def draw(name: str, probability: object, q: torch.Tensor) -> Dropout:
     number = _calls.real(name, probability)
     if number is None or number == 0:
         return Dropout()
+    if q.is_cuda and not _library.is_traced() and type(q) in _library.PLAIN_TYPES:
+        refuse_capture(name, str(number), "0: each replay would drop the same weights")
+        return Dropout(number, torch.tensor(next_seed(q.device), device="cpu"))
     try:
         return Dropout(number, torch.randint(2**62, (), dtype=torch.int64, device=q.device))
     except RuntimeError as error:
@@ -30,6 +34,14 @@ def draw(name: str, probability: object, q: torch.Tensor) -> Dropout:
             raise
         expected = "0, or a vmap whose randomness is 'same' or 'different'"
         raise invalid(name, number, expected) from None
+
+
+def next_seed(device: torch.device) -> int:
+    """Advances a GPU's generator on the host, so that nobody has to wait for the seed."""
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # It must stay a multiple of 4.
+    return _scramble64((_scramble64(generator.initial_seed()) + offset) % 2**64) >> 2
 
 
 def signs(

@@ -1,4 +1,4 @@
-"""FlashAttention-2's public functions, on the server. Their layout and alignment are attnd's."""
+"""FlashAttention-2's public functions, computed by attnd. It has their layout and alignment."""
 
 from typing import Any
 

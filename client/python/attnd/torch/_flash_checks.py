@@ -15,11 +15,12 @@ _LARGEST = 2**62
 
 def axes(name: str, tensor: torch.Tensor, *expected: Any) -> None:
     """Checks a tensor's shape. An axis that is given as a name may have any size."""
-    _calls.check_dense(**{name: tensor})
-    if tensor.ndim != len(expected) or any(
-        not isinstance(want, str) and size != want
-        for size, want in zip(tensor.shape, expected, strict=True)
-    ):
+    if not isinstance(tensor, torch.Tensor) or tensor.is_nested or tensor.layout != torch.strided:
+        _calls.check_dense(**{name: tensor})
+    fits = tensor.ndim == len(expected)
+    for size, want in zip(tensor.shape, expected, strict=False):
+        fits = fits and (isinstance(want, str) or size == want)
+    if not fits:
         listed = ", ".join(str(want) for want in expected)
         raise invalid(f"{name}.shape", list(tensor.shape), f"rank {len(expected)}: [{listed}]")
 

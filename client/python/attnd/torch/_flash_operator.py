@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from attnd.local._memory import refuse_capture
 from attnd.torch import _operator, _pages
 from attnd.torch._request import Request, packed_rows, read_ends
 
@@ -18,7 +19,7 @@ def to_options(
     return dict(others, window=window, alibi_slopes=alibi_slopes)
 
 
-def _plan(
+def plan(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -26,6 +27,8 @@ def _plan(
     cu_seqlens_q: torch.Tensor | None = None,
     cu_seqlens_k: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
+    *,
+    stays_on_gpu: bool,
     **keywords: Any,
 ) -> Request:
     options = to_options(alibi_slopes, **keywords)
@@ -35,6 +38,7 @@ def _plan(
     if block_table is None:
         keys, options["cu_seqlens_k"] = packed_rows("cu_seqlens_k", cu_seqlens_k, len(k))
     else:
+        refuse_capture("block_table", "a tensor", "none: the host reads it")
         ends = torch.tensor(read_ends("cu_seqlens_k", cu_seqlens_k, None), device="cpu")
         lengths = ends.diff()
         keys = _pages.find("block_table", block_table, k.shape, torch.zeros_like(lengths), lengths)
@@ -44,7 +48,8 @@ def _plan(
 
 ATTENTION = _operator.Attention(
     "flash_attention",
-    _plan,
+    plan,
     ["q", "k", "v", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "block_table"],
     KEYWORDS,
-).forward
+    read_by_host=["cu_seqlens_q"],
+)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnd._errors import invalid
+from attnd.local._memory import refuse_capture
 from attnd.torch import _flash_operator, _library, _operator, _pages, _vmap
 from attnd.torch._request import Request, Rows
 
@@ -23,6 +24,9 @@ class Layout(NamedTuple):
 
     def spans(self, cache: torch.Size, new: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Checks the values, and returns where each sequence starts and ends with `new` tokens."""
+        for name, tensor in zip(self._fields, self, strict=True):
+            if tensor is not None and tensor.is_cuda:
+                refuse_capture(name, "a tensor on the GPU", "none: the host plans by its values")
         rows, room = cache[:2]
         holder = "a row of k_cache"
         if self.block_table is not None:
@@ -39,6 +43,8 @@ class Layout(NamedTuple):
         return starts, lengths + new
 
     def find(self, cache: torch.Size, starts: torch.Tensor, ends: torch.Tensor) -> Rows:
+        got, expected = "tokens to append or to gather", "one int, and no new k and v"
+        refuse_capture("cache_seqlens", got, expected)
         if self.block_table is not None:
             return _pages.find("block_table", self.block_table, cache, starts, ends)
         rows = self.cache_batch_idx  # A row of the cache is one large page.
@@ -57,7 +63,7 @@ class Rotary(NamedTuple):
         """Turns x of [batch, length, heads, d] in float32. `positions` is [batch, length or 1]."""
         half = self.cos.shape[1]
         cos, sin = (
-            t[positions.to(t.device)][:, :, None].to(x.device, torch.float32)
+            t[_moved(positions, t)][:, :, None].to(x.device, torch.float32)
             for t in (self.cos, self.sin)
         )
         pairs, axis = ((half, 2), -1) if self.interleaved else ((2, half), -2)
@@ -88,10 +94,15 @@ def attend(
         if rotary is not None:
             q, k = rotary.apply(q, q_positions), rotary.apply(k, k_positions)
         for cache, tokens in zip(caches, (k, v), strict=True):
-            index = page.to(cache.device), slot.to(cache.device)
+            index = _moved(page, cache), _moved(slot, cache)
             cache.detach()[index] = tokens.detach().to(cache.device)
     out, lse = _ATTENTION(q, *caches, layout[0], k, v, *layout[1:], alibi_slopes, **keywords)
     return out, lse
+
+
+def _moved(indices: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Returns the indices on the device of `like`. A copy to a GPU needn't wait for its stream."""
+    return indices.to(like.device, non_blocking=like.is_cuda)
 
 
 def _check_range(name: str, values: torch.Tensor, most: int | torch.Tensor, expected: str) -> None:
@@ -139,6 +150,8 @@ def _plan(
     cache_leftpad: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     alibi_slopes: torch.Tensor | None = None,
+    *,
+    stays_on_gpu: bool,
     **keywords: Any,
 ) -> Request:
     """The caches already hold k and v. They are arguments so that autograd sees their use."""
@@ -171,4 +184,4 @@ _ATTENTION = _operator.Attention(
     ["q", "k_cache", "v_cache", "cache_seqlens", "k", "v", *Layout._fields[1:], "alibi_slopes"],
     _flash_operator.KEYWORDS,
     no_gradients="flash_attn_with_kvcache has no backward pass",
-).forward
+)

@@ -1,26 +1,25 @@
 """The namespace torch.ops.attnd, and the operator that raises a refusal from inside a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree
 
 from attnd._errors import unimplemented
+from attnd.local._memory import is_capturing
 
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., object])
 
 LIBRARY = torch.library.Library("attnd", "DEF")
 _VMAP_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # A CUDA graph can't replay a call to a server. PyTorch has a tag for that from 2.8 on.
-_TAGS = [
-    getattr(torch.Tag, name)
-    for name in ["pt2_compliant_tag", "cudagraph_unsafe"]
-    if hasattr(torch.Tag, name)
-]
+_NO_CAPTURE = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
 
 def uncompiled(function: _FunctionT) -> _FunctionT:
@@ -38,7 +37,36 @@ def is_traced() -> bool:
     )
 
 
-def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+def is_recorded() -> bool:
+    """Whether this call is traced, or captured by a CUDA graph. Either will see other values."""
+    return is_traced() or is_capturing()
+
+
+def are_plain(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether nothing but autograd would see an operator's call on these tensors.
+
+    Python may then call its function directly, which takes a fraction of the dispatcher's time.
+    """
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or torch.autograd.profiler._is_profiler_enabled
+    ):
+        return False
+    return not [x for x in tensors if x is not None and (type(x) not in PLAIN_TYPES or x.is_meta)]
+
+
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    shapes: Callable[..., Any],
+    *,
+    capturable: bool = False,
+) -> Any:
     """Registers an operator for every device, and returns it.
 
     Args:
@@ -46,8 +74,10 @@ def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[...
         schema: Its arguments and results, in PyTorch's notation.
         run: Computes it. Only this function sees the tensors' values.
         shapes: Returns empty results, from arguments that have only shapes.
+        capturable: Lets torch.compile put it into a CUDA graph.
     """
-    LIBRARY.define(name + schema, tags=_TAGS)
+    tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else _NO_CAPTURE)]
+    LIBRARY.define(name + schema, tags=tags)
     LIBRARY.impl(name, uncompiled(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnd::{name}", shapes, lib=LIBRARY)
     return getattr(torch.ops.attnd, name).default

@@ -12,13 +12,18 @@ import torch
 from attnd.wire._tensors import unbroadcast
 
 
-def mask_options(mask: torch.Tensor, *, is_causal: bool = False) -> dict[str, Any]:
+def mask_options(
+    mask: torch.Tensor, *, is_causal: bool = False, unread: bool = False
+) -> dict[str, Any]:
     """Returns the options that mean `mask`, and top-left causality too if `is_causal`.
 
-    `mask` is boolean or additive, and [..., q_len or 1, kv_len or 1].
+    `mask` is boolean or additive, and [..., q_len or 1, kv_len or 1]. With `unread` it stays as it
+    is, since to look at its values would wait for its GPU.
     """
     mask = unbroadcast(mask)
     options: dict[str, Any] = dict(causal=True, q_offset=0) if is_causal else {}
+    if unread:
+        return options | {"mask" if mask.dtype == torch.bool else "bias": mask}
     if mask.dtype != torch.bool:
         # Only -inf hides a key: a row that is all finfo.min sees every one.
         visible = mask == 0

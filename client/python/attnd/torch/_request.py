@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnd import Client
+from attnd import Client, Local
 from attnd._errors import invalid
+from attnd.local._memory import refuse_capture
 
 
 class Rows(NamedTuple):
@@ -30,6 +31,8 @@ class Rows(NamedTuple):
         if self.where and isinstance(self.where[0], torch.Tensor):
             index = tuple(torch.as_tensor(x, device=part.device) for x in self.where)
             return part.new_zeros(shape).index_put_(index, part, accumulate=True)
+        if part.shape == shape:
+            return part.contiguous()
         if part.numel() == math.prod(shape):
             return part.contiguous().view(shape)
         whole = part.new_full(shape, rest)
@@ -46,18 +49,20 @@ class Request(NamedTuple):
     keys: Rows = Rows()
 
     def forward(
-        self, client: Client, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+        self, client: Client | Local, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns out and lse. A query that isn't sent is treated as one that sees no key."""
         options, queries, keys = self
         result = client.attention(queries.take(q), keys.take(k), keys.take(v), **options)
+        if not queries.where and not queries.flatten:
+            return result.out.contiguous(), result.lse.contiguous()
         *leading, _ = q.shape
         out = queries.put(result.out, (*leading, v.shape[-1]))
         return out, queries.put(result.lse, tuple(leading), -torch.inf)
 
     def backward(
         self,
-        client: Client,
+        client: Client | Local,
         *tensors: torch.Tensor,
         dlse: torch.Tensor | None,
         bias: torch.Tensor | None,
@@ -94,6 +99,8 @@ class Request(NamedTuple):
 
 def read_ends(name: str, cu_seqlens: torch.Tensor, tokens: int | None) -> list[int]:
     """Returns the values of `cu_seqlens`, which may reach at most `tokens`."""
+    if cu_seqlens.is_cuda:
+        refuse_capture(name, "a tensor on the GPU", "one on the CPU: the host plans by its values")
     ends: list[int] = cu_seqlens.tolist()
     for start, end in itertools.pairwise([0, *ends]):
         if end < start:

@@ -1,4 +1,4 @@
-"""torch.nn.functional.scaled_dot_product_attention, on the server."""
+"""torch.nn.functional.scaled_dot_product_attention, computed by attnd."""
 
 import math
 from typing import Any
@@ -21,19 +21,20 @@ def _plan(
     key_offsets: torch.Tensor | None = None,
     value_offsets: torch.Tensor | None = None,
     *,
+    stays_on_gpu: bool,
     causal: bool = False,
     lower_right: bool = False,
     **options: Any,
 ) -> Request:
     """Takes [batch, length, heads, d], or with offsets [tokens, heads, d]."""
     if attn_mask is not None:
-        return Request(options | mask_options(attn_mask, is_causal=causal))
+        return Request(options | mask_options(attn_mask, is_causal=causal, unread=stays_on_gpu))
     options |= dict(causal=causal, q_offset=None if lower_right else 0)
     if query_offsets is None or key_offsets is None or value_offsets is None:
         return Request(options)
+    queries, options["cu_seqlens_q"] = packed_rows("query.offsets", query_offsets, len(query))
     if not torch.equal(key_offsets, value_offsets):
         raise invalid("value", f"offsets {value_offsets.tolist()}", f"key's {key_offsets.tolist()}")
-    queries, options["cu_seqlens_q"] = packed_rows("query.offsets", query_offsets, len(query))
     keys, options["cu_seqlens_k"] = packed_rows("key.offsets", key_offsets, len(key))
     return Request(options, queries, keys)
 
@@ -45,7 +46,8 @@ _ATTENTION = _operator.Attention(
     ["bool causal=False", "bool lower_right=False"],
     bias="attn_mask",
     per_sequence=["attn_mask"],
-).forward
+    read_by_host=["query_offsets"],
+)
 
 
 @_calls.unscriptable
@@ -105,12 +107,12 @@ def scaled_dot_product_attention(
         scale=scale,
         **options,
     )
-    out = out.transpose(1, 2).reshape(shape)
+    out = out.transpose(1, 2) if len(shape) == 4 else out.transpose(1, 2).reshape(shape)
     return out.contiguous() if q.is_contiguous() else out  # PyTorch follows query's layout too.
 
 
 def _heads(tensor: torch.Tensor) -> int:
-    return math.prod(tensor.shape[-3:-2])
+    return tensor.shape[-3] if tensor.ndim > 2 else 1
 
 
 def _leading_shape(
@@ -167,6 +169,8 @@ def _masking(
 
 def _tokens_first(tensor: torch.Tensor, batch: tuple[int, ...], heads: int) -> torch.Tensor:
     """Turns [..., heads or a divisor, length, d] into [batch, length, heads, d]."""
+    if tensor.ndim == 4 and tensor.shape[:2] == (*batch, heads):
+        return tensor.transpose(1, 2)
     if 1 < _heads(tensor) < heads:
         tensor = tensor.repeat_interleave(heads // _heads(tensor), dim=-3)
     shape = (heads, *tensor.shape[-2:])
@@ -194,8 +198,10 @@ def _attend_jagged(
         raise invalid("key.shape", list(k.shape), f"query's {q.shape[1]} heads, or enable_gqa=True")
     (q_rows, q_ends), (k_rows, k_ends), (v_rows, v_ends) = map(_pack, (q, k, v))
     dropout = _dropout.draw("dropout_p", dropout_p, q_rows)
-    tensors = q_rows, k_rows, v_rows, None, q_ends, k_ends, v_ends, dropout.seed
-    out, _ = _ATTENTION(*tensors, dropout=dropout.probability, causal=is_causal, scale=scale)
+    tensors = q_rows, k_rows, v_rows, None, q_ends, k_ends, v_ends
+    out, _ = _ATTENTION(
+        *tensors, seed=dropout.seed, dropout=dropout.probability, causal=is_causal, scale=scale
+    )
     # With query's own offsets, PyTorch knows that the two have the same lengths.
     return torch.nested.nested_tensor_from_jagged(out, q_ends).transpose(1, 2)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from attnd.torch import _calls, _dropout, _flash
-from attnd.transformers import _joined, _operator, _packing, _scoring
+from attnd.transformers import _direct, _joined, _operator, _packing, _scoring
 from attnd.transformers._layer import NO_GRADIENTS
-from attnd.transformers._mask import TracedMask
+from attnd.transformers._mask import EagerMask, TracedMask
 from attnd.transformers._resident import Joined, Resident
 from attnd.transformers._top_keys import BUILDER, TopKeys
 
@@ -82,6 +82,16 @@ def _attend(
 
     batch, heads, q_len, _ = query.shape
     scores = (batch, heads, q_len, kv_len := key.shape[2])
+    # A model's token waits for the host, so the commonest call on a Local takes the shortest way.
+    if (
+        not torch.compiler.is_compiling()
+        and type(attention_mask) is EagerMask
+        and (position_ids is None or batch > 1 or q_len == 1)  # No restart can pack the row.
+        and cu_seq_lens_q is cu_seq_lens_k is sinks is position_bias is None
+        and dropout == 0
+        and (out := _direct.attend(query, key, value, attention_mask, scores, options)) is not None
+    ):
+        return out
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         scoring = _scoring.without_mask(bool(causal), sliding_window, q_len, kv_len)

@@ -8,8 +8,8 @@ import transformers
 
 import attnd
 from attnd._errors import invalid
-from attnd.torch import get_client
 from attnd.torch._calls import unsupported
+from attnd.torch._default_client import server_client
 from attnd.transformers import _operator
 from attnd.transformers._attachment import Attachment
 from attnd.transformers._layer import has_other_state, is_replaceable, replace_layer
@@ -110,7 +110,7 @@ class Cache(transformers.Cache):
         _check_model(model)
         cache = cls(model.config, lease=lease)
         cache._refuse_local_state(model)
-        client = _operator.registered_client or get_client()
+        client = server_client(_operator.registered_client)
         opened = client.open_cache(name, lease=lease, timeout=timeout)
         try:
             attachment = Attachment.parse(name, opened.attachment)

@@ -16,7 +16,7 @@ import grpc
 import torch
 from transformers import cache_utils
 
-from attnd import Client, Error
+from attnd import Client, Error, Local
 from attnd.torch import _calls
 from attnd.transformers._latent_form import LatentForm
 from attnd.transformers._resident import Resident, reads_resident
@@ -78,7 +78,12 @@ class Layer(cache_utils.DynamicLayer):
         return Resident.of(self, length, key_states), Resident.of(self, length, value_states)
 
     def attend(
-        self, client: Client | None, q: torch.Tensor, k: Resident, v: Resident, scoring: Scoring
+        self,
+        client: Client | Local | None,
+        q: torch.Tensor,
+        k: Resident,
+        v: Resident,
+        scoring: Scoring,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Takes q as [batch, length, heads, d], and returns out and lse."""
         new_k, new_v = k.unsent, v.unsent
@@ -118,7 +123,7 @@ class Layer(cache_utils.DynamicLayer):
 
     def _step(
         self,
-        client: Client | None,
+        client: Client | Local | None,
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
@@ -129,7 +134,12 @@ class Layer(cache_utils.DynamicLayer):
         return self._rows.attend(self._index, q, k, v, scoring)
 
     def _step_on_latents(
-        self, client: Client | None, q: torch.Tensor, form: LatentForm, new: int, scoring: Scoring
+        self,
+        client: Client | Local | None,
+        q: torch.Tensor,
+        form: LatentForm,
+        new: int,
+        scoring: Scoring,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if scoring.options.get("scale") is None:  # The default would follow the latents' width.
             scoring.options["scale"] = q.shape[3] ** -0.5

@@ -9,7 +9,7 @@ from torch.utils import _pytree
 from transformers import masking_utils
 
 from attnd.torch._calls import unsupported
-from attnd.torch._library import is_traced
+from attnd.torch._library import is_recorded
 from attnd.transformers._band import Band, find_band
 from attnd.transformers._ranges import find_ranges
 from attnd.transformers._stand_in import StandIn
@@ -35,6 +35,13 @@ class Mask:
     _arguments: dict[str, Any]
     _visible: torch.Tensor | None
     _ranges: list[torch.Tensor | None]  # Empty until ranges() has looked.
+    _positions: tuple[torch.Tensor, torch.Tensor] | None
+
+    def on_host(self, position_ids: torch.Tensor) -> torch.Tensor:
+        """Returns a copy on the CPU. The layers share it, so that only the first one waits."""
+        if self._positions is None or self._positions[0] is not position_ids:
+            self._positions = position_ids, position_ids.cpu()
+        return self._positions[1]
 
     def ranges(self) -> torch.Tensor | None:
         """Returns the key_ranges that the rule comes to, if it does. The layers share them."""
@@ -59,12 +66,12 @@ class Mask:
         return self.additive
 
 
-class _EagerMask(Mask, StandIn):
-    pass
+class EagerMask(Mask, StandIn):
+    """The mask of a pass whose values can be read."""
 
 
 class TracedMask(Mask):
-    """The mask of a pass that PyTorch records or transforms. It acts as a tensor, but is none.
+    """The mask of a pass that is recorded or transformed. It acts as a tensor, but is none.
 
     A tracer would record the reads of a StandIn, and not how the mask is built for them. It runs
     this class as plain Python. The values are unknown, so `keys` may be all true, and `q_offset`
@@ -139,7 +146,7 @@ def make_mask(
 ) -> Mask | None:
     if isinstance(attention_mask, TracedMask):  # transformers passes on any tensor with four axes.
         return attention_mask
-    traced = is_traced()
+    traced = is_recorded()
     if isinstance(q_offset, torch.Tensor):  # A static cache goes on to advance this counter.
         q_offset = q_offset.clone() if traced else int(q_offset)
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -155,13 +162,13 @@ def make_mask(
         return None  # As for eager attention. kv_length may then be a guess.
 
     shape = (batch_size, 1, q_length, kv_length)
-    make = TracedMask if traced else _EagerMask.shaped
+    make = TracedMask if traced else EagerMask.shaped
     mask: Mask = make(shape, arguments.get("dtype", torch.float32), arguments.get("device", "cpu"))
     mask.sizes = shape
     mask.band = find_band(mask_function)
     mask.q_offset = q_offset - kv_offset
     mask.keys = keys
-    mask.additive = mask._visible = None
+    mask.additive = mask._visible = mask._positions = None
     mask._ranges = []
     mask._arguments = arguments | dict(
         batch_size=batch_size,

@@ -1,28 +1,31 @@
 """The operator that attends for a model whose K and V are in this process."""
 
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import grpc
 import torch
 
-from attnd import Client, Error
+from attnd import Client, Error, Local
 from attnd.torch import _calls, _operator, get_client
+from attnd.torch._default_client import chosen_client
 from attnd.torch._dropout import Dropout
 from attnd.torch._masks import mask_options
 from attnd.torch._request import Request, Rows
-from attnd.transformers import _packing
+from attnd.transformers import _packing, _unread
 from attnd.transformers._band import Band
 from attnd.transformers._scoring import Scoring
 from attnd.v1.attention_pb2 import FEATURE_SPARSE_PATTERNS
 
-registered_client: Client | None = None  # From register(). A graph can't hold a client.
+registered_client: Client | Local | None = None  # From register(). A graph can't hold a client.
 _has_patterns = weakref.WeakKeyDictionary[Client, bool]()
 
 
 def takes_patterns() -> bool:
     """Whether the server has sparse patterns. Each client asks once."""
     client = registered_client or get_client()
+    if isinstance(client, Local):
+        return True
     if client not in _has_patterns:
         try:
             _has_patterns[client] = FEATURE_SPARSE_PATTERNS in client.info().features
@@ -63,7 +66,7 @@ def attend(
         packing.position_ids,
         _calls.as_tensor("cu_seq_lens_q", packing.cu_seq_lens_q),
         _calls.as_tensor("cu_seq_lens_k", packing.cu_seq_lens_k),
-        dropout.seed,
+        seed=dropout.seed,
         dropout=dropout.probability,
         lse_gradient=lse_gradient,
         causal=band.causal,
@@ -87,6 +90,7 @@ def _plan(
     sequence_ids: torch.Tensor | None = None,
     counter: torch.Tensor | None = None,
     *packing: torch.Tensor | None,
+    stays_on_gpu: bool,
     causal: bool = False,
     left: int | None = None,
     right: int | None = None,
@@ -94,12 +98,15 @@ def _plan(
     **options: Any,
 ) -> Request:
     band = Band(causal, left, right, sequence_ids)
-    scoring = Scoring(q_offset if counter is None else int(counter), band, keys, dense)
+    scoring = Scoring(q_offset if counter is None else cast("int", counter), band, keys, dense)
     if dense is not None and dense.dtype == torch.int32:  # No mask has that dtype.
         scoring.pattern, scoring.dense = dense, None
-    scoring.simplify()
     options["sinks"] = sinks
-    if ragged := _packing.complete(scoring, bias, _packing.Packing(*packing), k.shape[1]):
+    packed = _packing.Packing(*packing)
+    if stays_on_gpu and _unread.suits(scoring, packed):
+        return Request(options | _unread.options(scoring, bias, packed, q, k.shape[1]))
+    scoring.simplify()
+    if ragged := _packing.complete(scoring, bias, packed, k.shape[1]):
         ids = scoring.band.sequence_ids
         end = None if ids is None else ids.shape[1]  # A static cache has more slots.
         options |= scoring.band.options() | ragged
@@ -107,14 +114,15 @@ def _plan(
 
     rows = Rows()
     if scoring.dense is not None:
-        options |= mask_options(scoring.dense)
+        options |= mask_options(scoring.dense, unread=stays_on_gpu)
     else:
         options |= band.options() | dict(q_offset=scoring.q_offset) | scoring.pattern_options()
         end = None
         if causal and scoring.bias is None:
             # A static cache returns all its slots. Those past the last query need not travel.
             end = scoring.q_offset + q.shape[1]
-            rows = Rows((slice(None), slice(end)))
+            if end != k.shape[1]:
+                rows = Rows((slice(None), slice(end)))
         if scoring.keys is not None and not (visible := scoring.keys[:, :end]).all():
             options["mask"] = visible[:, None, None]
     if scoring.bias is not None:
@@ -132,5 +140,6 @@ _ATTENTION = _operator.Attention(
     ["bool causal=False", "SymInt? left=None", "SymInt? right=None", "SymInt q_offset=0"],
     sinks="s_aux",
     bias="position_bias",
-    client=lambda: registered_client or get_client(),
-).forward
+    read_by_host=["cu_seq_lens_q", "cu_seq_lens_k"],
+    client=lambda: registered_client or chosen_client(),
+)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from attnd.torch._calls import unsupported
-from attnd.transformers._mask import Mask
+from attnd.torch._library import is_recorded
+from attnd.transformers._mask import EagerMask, Mask
 from attnd.transformers._ranges import runs_of
 from attnd.transformers._scoring import Scoring
 
@@ -31,6 +32,8 @@ def restarting(position_ids: object, mask: object, batch: int, q_len: int) -> to
         return None
     if not isinstance(mask, Mask):
         return position_ids if mask is None else None
+    if not is_recorded() and isinstance(mask, EagerMask):  # Only padding gives it keys.
+        return mask.on_host(position_ids) if mask.keys is None else None
     if mask.keys is None:
         return position_ids
     rising = torch.arange(q_len, device=position_ids.device)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import transformers
 
-from attnd import Client
+from attnd import Client, Local
 from attnd._errors import invalid
 from attnd.torch._calls import unsupported
 from attnd.torch._default_client import check_client
@@ -15,11 +15,12 @@ from attnd.transformers._mask import make_mask
 from attnd.transformers._models import watch_models
 
 
-def register(client: Client | None = None, *, ignore: Collection[str] = ()) -> None:
+def register(client: Client | Local | None = None, *, ignore: Collection[str] = ()) -> None:
     """Registers attnd before a model is loaded. A later call takes over, for loaded models too.
 
     Args:
-        client: Defaults to that of attnd.torch: set_client(), or else ATTND_SERVER.
+        client: A Client or a Local. Defaults to that of attnd.torch: set_client(), or else
+            ATTND_SERVER.
         ignore: Keywords that a model passes to its attention function and that don't bear on the
             result. Any other that attnd doesn't know raises.
     """

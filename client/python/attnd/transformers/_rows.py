@@ -19,7 +19,7 @@ import torch
 import attnd
 from attnd._errors import invalid
 from attnd.cache._spec import LayerShape, shape_of
-from attnd.torch import get_client
+from attnd.torch._default_client import server_client
 from attnd.transformers._scoring import Scoring
 from attnd.transformers._shapes import Shapes, shape_of_tokens
 from attnd.v1.attention_pb2 import FEATURE_VALUE_IN_KEY
@@ -147,11 +147,13 @@ class Rows:
             row.truncate(length)
             self.lengths = [min(own, length) for own in self.lengths]
 
-    def choose_form(self, client: attnd.Client | None, latent_dim: int | None) -> None:
+    def choose_form(
+        self, client: attnd.Client | attnd.Local | None, latent_dim: int | None
+    ) -> None:
         """Decides what an empty batch will keep. Without latents, `latent_dim` is None."""
         kept, self.keeps_latents = self.keeps_latents, False
         if latent_dim is not None and self._widest_latent is not None:
-            info = (client or get_client()).info()
+            info = server_client(client).info()
             widest = max(latent_dim, self._widest_latent)
             fits = all(widest <= device.max_head_dim for device in info.devices)
             self.keeps_latents = fits and FEATURE_VALUE_IN_KEY in info.features
@@ -159,14 +161,18 @@ class Rows:
             self._shapes.seen = {}
 
     def begin_pass(
-        self, client: attnd.Client | None, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
+        self,
+        client: attnd.Client | attnd.Local | None,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        scoring: Scoring,
     ) -> None:
         """Prepares the first layer's step. k and v are its new [batch, tokens, kv_heads, d]."""
         past = self.lengths[0]
         self.truncate(past)
         if past == 0:
             self._rows = [_Row() for _ in k]
-            self._client = client or get_client()
+            self._client = server_client(client)
             self._shapes.seen[0] = shape_of_tokens(k, v)
             self._made = self._shapes.guess()
         assert self._client is not None

@@ -9,7 +9,7 @@ import torch
 
 from attnd._errors import invalid
 from attnd.torch._calls import compact, unsupported
-from attnd.torch._library import is_traced
+from attnd.torch._library import is_recorded
 from attnd.transformers._band import Band
 from attnd.transformers._mask import Mask
 from attnd.transformers._top_keys import TopKeys
@@ -141,7 +141,7 @@ def from_mask(
                 return scoring
             # Finding ranges reads values, which a traced pass can't.
             if (
-                not is_traced()
+                not is_recorded()
                 and q_len > 0
                 and (ranges := mask.ranges()) is not None
                 and takes_patterns()

@@ -8,7 +8,7 @@ import heapq
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,34 @@ def check_row_for_each_query(name: str, value: Array, queries: Sequence[int]) ->
         raise invalid(f"{name}.shape", list(shape), f"[{axes}], with a row for each query")
 
 
+def check_shapes(tensors: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[int, ...]:
+    """Checks the axes of a stateless request's tensors, and returns the shape of its out."""
+    ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
+    q, k = (check_rank(name, tensors[name], ragged=ragged) for name in "qk")
+    if options.get("value_dim") is None:
+        value_dim = check_rank("v", cast("Array", tensors.get("v")), ragged=ragged)[-1]
+    elif "v" not in tensors:
+        value_dim = _options.bounded("value_dim", options["value_dim"], 1, k[-1])
+    else:
+        raise invalid("v", "a tensor", "None with value_dim")
+    out_shape = (*q[:-1], value_dim)
+    for name in filter(tensors.__contains__, _roles.BACKWARD_INPUTS):
+        wanted = out_shape[:-1] if name in ("lse", "dlse") else out_shape
+        if (shape := _tensors.shape_of(name, tensors[name])) != wanted:
+            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(wanted)}")
+    return out_shape
+
+
+def check_delivery(options: Mapping[str, Any]) -> tuple[str, str]:
+    """Checks the transport and the priority, and returns them."""
+    transport, priority = options.get("transport", "auto"), options.get("priority", "normal")
+    if transport not in ("auto", "unary", "stream"):
+        raise invalid("transport", repr(transport), "'auto', 'unary' or 'stream'")
+    if not isinstance(priority, str) or priority not in _PRIORITIES:
+        raise invalid("priority", repr(priority), "'low', 'normal' or 'high'")
+    return transport, priority
+
+
 def stateless(
     given: Mapping[str, Any], options: Mapping[str, Any], *, cuda_ipc: bool = False
 ) -> WireRequest:
@@ -77,23 +105,13 @@ def stateless(
     tensors = dict(given)
     is_backward = "dout" in tensors
     _options.check_names(options, _options.BackwardOptions if is_backward else _options.Options)
-    ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
-    q, k = (check_rank(name, tensors[name], ragged=ragged) for name in "qk")
-    if options.get("value_dim") is None:
-        value_dim = check_rank("v", tensors["v"], ragged=ragged)[-1]
-    elif tensors.pop("v") is None:
-        value_dim = _options.bounded("value_dim", options["value_dim"], 1, k[-1])
-    else:
-        raise invalid("v", "a tensor", "None with value_dim")
-    out_shape = (*q[:-1], value_dim)
+    if tensors["v"] is None:
+        del tensors["v"]
     if options.get("dlse") is not None:
         tensors["dlse"] = options["dlse"]
-    for name in filter(tensors.__contains__, _roles.BACKWARD_INPUTS):
-        wanted = out_shape[:-1] if name in ("lse", "dlse") else out_shape
-        if (shape := _tensors.shape_of(name, tensors[name])) != wanted:
-            raise invalid(f"{name}.shape", list(shape), f"the forward pass's {list(wanted)}")
+    out_shape = check_shapes(tensors, options)
     request = WireRequest(tensors, out_shape, options, cuda_ipc=cuda_ipc)
-    request.check_bias_and_mask(kv_len=k[-3])
+    request.check_bias_and_mask(kv_len=tensors["k"].shape[-3])
     return request
 
 
@@ -122,12 +140,7 @@ class WireRequest:
         cuda_ipc: bool,
         is_step: bool = False,
     ) -> None:
-        self.transport = options.get("transport", "auto")
-        if self.transport not in ("auto", "unary", "stream"):
-            raise invalid("transport", repr(self.transport), "'auto', 'unary' or 'stream'")
-        priority = options.get("priority", "normal")
-        if not isinstance(priority, str) or priority not in _PRIORITIES:
-            raise invalid("priority", repr(priority), "'low', 'normal' or 'high'")
+        self.transport, priority = check_delivery(options)
         self._priority = _PRIORITIES[priority]
         self.is_backward = "dout" in tensors
         self._deterministic = _options.flag("deterministic", options.get("deterministic", True))

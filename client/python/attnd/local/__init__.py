@@ -1,0 +1,1 @@
+"""Runs the kernels in this process, through their C interface."""

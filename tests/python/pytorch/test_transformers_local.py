@@ -1,0 +1,92 @@
+"""Models of transformers on attnd.Local."""
+
+import copy
+
+import pytest
+
+from drop_ins import is_unsupported, record_calls
+from in_process import assert_same_bits, need, pretend_to_capture
+from oracle import torch
+from tiny_models import generate, pair, prompts, transformers
+
+# isort: split
+import attnd.transformers
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")
+
+
+@pytest.fixture(autouse=True)
+def registered(local):
+    attnd.transformers.register(local)
+    yield
+    attnd.transformers.register(None)
+
+
+def on(device, name, inputs):
+    models = [copy.deepcopy(model).to(device) for model in pair(name)]
+    return *models, {key: value.to(device) for key, value in inputs.items()}
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("lengths", [(9,), (9, 4)])
+def test_generation_has_the_bits_of_a_servers(local, client, device, name, lengths):
+    need(device, local)
+    _, model, inputs = on(device, name, prompts(*lengths))
+    ours = generate(model, inputs, 4).logits
+    attnd.transformers.register(client)
+    assert_same_bits(ours, generate(model, inputs, 4).logits)
+
+
+def test_attnds_own_cache_needs_a_server():
+    model = pair("llama")[1]
+    with is_unsupported("got an attnd.Local"):
+        generate(model, prompts(5), past_key_values=attnd.transformers.Cache(model.config))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@torch.no_grad()
+def test_a_captured_pass_passes_padding_and_a_caches_length_on_unread(local, monkeypatch, name):
+    eager, model = pair(name)
+    inputs, calls = prompts(10, 8), record_calls(local)
+    real = inputs["attention_mask"].bool()
+    expected = eager(**inputs).logits
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    pretend_to_capture(monkeypatch)
+    for part in slice(0, 4), slice(4, 5), slice(5, 6):
+        ids, mask = inputs["input_ids"][:, part], inputs["attention_mask"][:, : part.stop]
+        logits = model(ids, mask, past_key_values=cache).logits
+        assert_close(logits[real[:, part]], expected[:, part][real[:, part]])
+    assert all("mask" in call.options for call in calls)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_a_captured_pass_keeps_packed_sequences_apart_unread(local, monkeypatch, use_cache):
+    eager, model = pair("gemma2")
+    inputs = dict(input_ids=prompts(20)["input_ids"], position_ids=torch.arange(20)[None] % 9)
+    expected, calls = eager(**inputs, use_cache=False).logits, record_calls(local)
+    pretend_to_capture(monkeypatch)
+    assert_close(model(**inputs, use_cache=use_cache).logits, expected)
+    assert ["key_ranges" in call.options for call in calls] == [True] * 2
+
+
+@torch.no_grad()
+def test_one_graph_decodes_every_token_on_a_static_cache(local):
+    need("cuda", local)
+    eager, model, inputs = on("cuda", "llama", prompts(12, 12))
+    ids, expected = inputs["input_ids"], eager(**inputs).logits
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    model(ids[:, :8], past_key_values=cache)
+    if not isinstance(cache.get_seq_length(), torch.Tensor):
+        pytest.skip("in this release a static cache counts its tokens on the host")
+    token, graph = ids[:, 8:9].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = model(token, past_key_values=cache).logits
+    for n in range(8, 12):
+        token.copy_(ids[:, n, None])
+        graph.replay()
+        assert_close(logits[:, 0], expected[:, n])
