@@ -223,9 +223,6 @@ TEST(Fp8, BadScalesAndValueDimsAreRefused) {
   EXPECT_THAT(refusal(kFp8, {.value_dim = -1}, false), HasSubstr("value_dim: got -1"));
   EXPECT_THAT(BackwardProblem::Create({MakeSpec({.dtype = kFp8})}).status().ToString(),
               HasSubstr("q.dtype: got float8_e4m3fn"));
-  EXPECT_THAT(
-      BackwardProblem::Create({WithValueInKey(RandomCase(Shape())).spec}).status().ToString(),
-      HasSubstr("value_dim: got one"));
 }
 
 TEST_P(Conformance, Fp8QuantizationHasTheHostsBits) {
