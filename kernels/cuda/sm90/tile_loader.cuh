@@ -27,8 +27,8 @@ class PageWindow {
     if (own + kWarpSize < pages) asm volatile("prefetch.global.L1 [%0];" ::"l"(entry + kWarpSize));
   }
 
-  // Returns the key's page, or -1 past the sequence's last page. A shuffle takes its lane modulo 32,
-  // so counting from the window's end is the same as counting from its start.
+  // Returns the key's page, or -1 past the sequence's last page. A shuffle takes its lane modulo
+  // 32, so counting from the window's end is the same as counting from its start.
   ATTND_DEVICE int PageOf(uint32_t key) const {
     return Uniform(__shfl_sync(kAllLanes, page_, key / kPageTokens - end_));
   }
