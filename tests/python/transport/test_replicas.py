@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -52,10 +53,10 @@ def test_replicas_restart_without_a_failed_or_wrong_call(api):
     large = random_qkv(np.float32, batch=1, q_len=tokens, kv_len=tokens, heads=2, d=128)
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(contextlib.ExitStack()) for _ in range(3)]
-        stops = [signal.SIGTERM] * 3 + [signal.SIGKILL] * 3 + [signal.SIGTERM] * 3
+        stops = itertools.chain([signal.SIGTERM] * 3, itertools.repeat(signal.SIGKILL))
 
         def start(i, listen):
-            return replicas[i].enter_context(run_server(listen=listen, stop=stops.pop(0)))
+            return replicas[i].enter_context(run_server(listen=listen, stop=next(stops)))
 
         # Outgoing connections take their ports on 127.0.0.1, so these stay free during a restart.
         addresses = [start(i, f"127.0.0.{i + 2}:0") for i in range(3)]
@@ -65,12 +66,14 @@ def test_replicas_restart_without_a_failed_or_wrong_call(api):
         work = [("small", random_qkv()), ("large", large)] * 2
         callers = [pool.submit(load.call_until_done, *item) for item in work]
         load.await_large_calls(2)
-        for name in ("SIGTERM", "SIGKILL"):
+        for name in ("SIGTERM", *["SIGKILL"] * 20):
             for i, address in enumerate(addresses):
                 replicas[i].close()
                 start(i, address)
                 load.await_large_calls(2)
             print(f"after {name} to each replica: {load.calls} calls, {load.retried} retried")
+            if name == "SIGKILL" and load.retried:  # A round of kills may meet only idle replicas.
+                break
         load.done = True
         for caller in callers:
             caller.result()
