@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(attnd VERSION 0.1.0 DESCRIPTION "Exact attention over gRPC" LANGUAGES C CXX)
+project(attnd VERSION 0.2.0 DESCRIPTION "Exact attention over gRPC" LANGUAGES C CXX)
 
 set(ATTND_CUDA AUTO CACHE STRING "Build the GPU kernels: AUTO (when nvcc is found), ON or OFF")
 option(ATTND_BLACKWELL "Add machine code for sm_100 and sm_120, so that they compile nothing at start-up" OFF)

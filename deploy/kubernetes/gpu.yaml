@@ -8,7 +8,7 @@ metadata:
     app.kubernetes.io/name: attnd
     app.kubernetes.io/instance: "attnd"
     app.kubernetes.io/component: server
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   # A pod on a broken GPU must not block its node's drain.
@@ -29,7 +29,7 @@ metadata:
     app.kubernetes.io/name: attnd
     app.kubernetes.io/instance: "attnd"
     app.kubernetes.io/component: server
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   clusterIP: None
   selector:
@@ -48,7 +48,7 @@ metadata:
     app.kubernetes.io/name: attnd
     app.kubernetes.io/instance: "attnd"
     app.kubernetes.io/component: server
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   serviceName: attnd
   replicas: 2
@@ -89,7 +89,7 @@ spec:
       terminationGracePeriodSeconds: 400
       containers:
         - name: attnd
-          image: "attnd:0.1.0"
+          image: "attnd:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
