@@ -4,14 +4,14 @@ set(hopper_sources
   sm90/wide/bfloat16.cu sm90/wide/float16.cu
   backward/sm90/bfloat16.cu backward/sm90/float16.cu)
 set(portable_sources
-  argument_copy.cu byte_copy.cu quantize.cu row_copy.cu
+  copy/argument_copy.cu copy/byte_copy.cu copy/quantize.cu copy/row_copy.cu
   sm80/bfloat16.cu sm80/float16.cu sm80/float32.cu
   indexed/bfloat16.cu indexed/float16.cu indexed/float32.cu
   backward/bias.cu backward/rows.cu
   backward/sm80/bfloat16.cu backward/sm80/float16.cu backward/sm80/float32.cu)
 attnd_folder(attnd_kernels_cuda INSTALL kernels
   SOURCES cuda_attention.cc cuda_borrowing.cc cuda_status.cc dispatcher.cc kernel_choice.cc
-          launcher.cc repack.cc
+          launcher.cc copy/repack.cc
           plan/forks.cc plan/layout.cc plan/schedule.cc plan/workspace.cc
           backward/layout.cc sm90/tensor_maps.cc merge.cu summarize.cu
           ${hopper_sources} ${portable_sources}

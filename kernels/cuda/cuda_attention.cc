@@ -7,9 +7,9 @@
 #include "attnd/kernels/cuda.h"
 #include "attnd/kernels/cuda_handles.h"
 #include "attnd/kernels/status_macros.h"
+#include "kernels/cuda/copy/quantize.h"
 #include "kernels/cuda/dispatcher.h"
 #include "kernels/cuda/launcher.h"
-#include "kernels/cuda/quantize.h"
 
 namespace attnd {
 namespace gpu {

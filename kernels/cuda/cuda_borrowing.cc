@@ -9,7 +9,7 @@
 #include "attnd/kernels/cuda_handles.h"
 #include "attnd/kernels/problem.h"
 #include "attnd/kernels/status_macros.h"
-#include "kernels/cuda/argument_copy.h"
+#include "kernels/cuda/copy/argument_copy.h"
 #include "kernels/cuda/dispatcher.h"
 #include "kernels/cuda/launcher.h"
 

@@ -10,9 +10,9 @@
 #include "kernels/core/part_checks.h"
 #include "kernels/cuda/backward/bias.h"
 #include "kernels/cuda/backward/layout.h"
+#include "kernels/cuda/copy/repack.h"
 #include "kernels/cuda/kernel_choice.h"
 #include "kernels/cuda/plan/schedule.h"
-#include "kernels/cuda/repack.h"
 
 namespace attnd::gpu {
 namespace {

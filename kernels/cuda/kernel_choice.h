@@ -13,7 +13,7 @@ namespace attnd::gpu {
 std::vector<const Kernel*> KernelsFor(Family newest);
 
 // Returns whether a kernel reads the segment's pages of FP8 where they lie. Any other FP8 is first
-// widened into the scratch; see repack.h.
+// widened into the scratch; see copy/repack.h.
 bool ReadsFp8InPlace(const Segment& segment);
 
 // Returns the first of `kernels` that computes this stage of the segment. The choice looks only at

@@ -8,18 +8,24 @@
 #include "kernels/cuda/sm90/consumer.cuh"
 #include "kernels/cuda/sm90/lone_consumer.cuh"
 #include "kernels/cuda/sm90/producer.cuh"
+#include "kernels/cuda/sm90/tile_loader.cuh"
+#include "kernels/cuda/sm90/warpgroups.cuh"
 
 namespace attnd::gpu::sm90 {
 
 template <typename Block>
+ATTND_DEVICE void Consume(const LaunchPlan& launch, Block& block, int consumer) {
+  if constexpr (Block::Tiling::kConsumers == 1) {
+    LoneConsumer<Block>(launch, block).Run();
+  } else {
+    Consumer<Block>(launch, block, consumer).Run();
+  }
+}
+
+template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::Tiling::kBlocks)
     Forward(const __grid_constant__ LaunchPlan launch) {
-  extern __shared__ __align__(1024) char shared_memory[];
-  Block& block = *reinterpret_cast<Block*>(shared_memory);
-  if (threadIdx.x == 0) block.InitBarriers();
-  // The merge kernel may start on a multiprocessor as soon as this kernel leaves it.
-  asm volatile("griddepcontrol.launch_dependents;");
-  __syncthreads();
+  Block& block = StartForwardBlock<Block>();
 
   // The producer hands most of its registers to the consumers.
   constexpr int kAtLaunch = 65536 / Block::Tiling::kBlocks / Block::kThreads / 8 * 8;
@@ -31,16 +37,14 @@ __global__ void __launch_bounds__(Block::kThreads, Block::Tiling::kBlocks)
       kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers / 8 * 8;
   const int warpgroup = Uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-    Produce(launch, block);
+    ShrinkRegistersTo<kProducerRegisters>();
+    Produce(
+        launch, block, [&] { LoadTiles<true>(launch, block, block.k_ring, block.k); },
+        [&] { LoadTiles<false>(launch, block, block.v_ring, block.v); });
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    GrowRegistersTo<kConsumerRegisters>();
     if (warpgroup == 1) FetchPageTable(launch);
-    if constexpr (kConsumers == 1) {
-      LoneConsumer<Block>(launch, block).Run();
-    } else {
-      Consumer<Block>(launch, block, warpgroup - 1).Run();
-    }
+    Consume(launch, block, warpgroup - 1);
   }
 }
 

@@ -147,8 +147,9 @@ ATTND_DEVICE void LoadQueries(const LaunchPlan& launch, Block& block) {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-template <typename Block>
-ATTND_DEVICE void Produce(const LaunchPlan& launch, Block& block) {
+// Gives each warp its job. `load_k` and `load_v` load the tiles of every task.
+template <typename Block, typename LoadK, typename LoadV>
+ATTND_DEVICE void Produce(const LaunchPlan& launch, Block& block, LoadK load_k, LoadV load_v) {
   const int warp = Uniform(threadIdx.x / kWarpSize);
   // Four branches in a row would become a table of jumps, which is slow to read from a cold cache.
   if (warp < 2) {
@@ -158,9 +159,9 @@ ATTND_DEVICE void Produce(const LaunchPlan& launch, Block& block) {
       LoadQueries(launch, block);
     }
   } else if (warp == 2) {
-    LoadTiles<true>(launch, block, block.k_ring, block.k);
+    load_k();
   } else {
-    LoadTiles<false>(launch, block, block.v_ring, block.v);
+    load_v();
   }
 }
 

@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/kernels/status_macros.h"
-#include "kernels/cuda/repack.h"
+#include "kernels/cuda/copy/repack.h"
 
 namespace attnd::gpu::sm90 {
 namespace {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "attnd/kernels/cuda.h"
+#include "kernels/cuda/copy/repack.h"
 #include "kernels/cuda/kernel_choice.h"
 #include "kernels/cuda/plan/layout.h"
-#include "kernels/cuda/repack.h"
 #include "tests/support/case.h"
 
 namespace attnd::gpu {

@@ -8,6 +8,7 @@
 #include "kernels/cuda/backward/sm90/summer.cuh"
 #include "kernels/cuda/backward/sm90/wide_consumer.cuh"
 #include "kernels/cuda/kernel.h"
+#include "kernels/cuda/sm90/warpgroups.cuh"
 
 namespace attnd::gpu::backward {
 
@@ -20,7 +21,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constan
 
   const int warp = Uniform(threadIdx.x / kWarpSize);
   if (warp >= 4) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    sm90::GrowRegistersTo<232>();
     if constexpr (!Block::kWide) {
       FusedConsumer<Block>(block, warp / 4 - 1).Run();
     } else if (warp < 8) {
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1) Fused(const __grid_constan
       WideConsumer<Block, 1>(block).Run();
     }
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    sm90::ShrinkRegistersTo<40>();
     if (!sm90::ElectLane()) return;
     if (warp == 0) {
       ScheduleKeys(launch, block);

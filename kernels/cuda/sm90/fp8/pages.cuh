@@ -3,39 +3,18 @@
 #pragma once
 
 #include "kernels/cuda/kernel.h"
-#include "kernels/cuda/sm90/consumer.cuh"
+#include "kernels/cuda/sm90/forward.cuh"
 #include "kernels/cuda/sm90/fp8/page_loader.cuh"
 #include "kernels/cuda/sm90/fp8/widener.cuh"
-#include "kernels/cuda/sm90/lone_consumer.cuh"
 #include "kernels/cuda/sm90/producer.cuh"
+#include "kernels/cuda/sm90/warpgroups.cuh"
 
 namespace attnd::gpu::sm90::fp8 {
 
 template <typename Block>
-ATTND_DEVICE void ProducePages(const LaunchPlan& launch, Block& block) {
-  const int warp = Uniform(threadIdx.x / kWarpSize);
-  if (warp < 2) {
-    if (warp == 0) {
-      ScheduleTasks(launch, block);
-    } else {
-      LoadQueries(launch, block);
-    }
-  } else if (warp == 2) {
-    LoadPages<true>(launch, block);
-  } else {
-    LoadPages<false>(launch, block);
-  }
-}
-
-template <typename Block>
 __global__ void __launch_bounds__(Block::kAllThreads, Block::Tiling::kBlocks)
     ForwardOverPages(const __grid_constant__ LaunchPlan launch) {
-  extern __shared__ __align__(1024) char shared_memory[];
-  Block& block = *reinterpret_cast<Block*>(shared_memory);
-  if (threadIdx.x == 0) block.InitBarriers();
-  // The merge kernel may start on a multiprocessor as soon as this kernel leaves it.
-  asm volatile("griddepcontrol.launch_dependents;");
-  __syncthreads();
+  Block& block = StartForwardBlock<Block>();
 
   // A consumer needs its fragments and 32 more registers. The widener is quicker with more than 40,
   // since it then seldom waits for a store to read its registers.
@@ -49,19 +28,17 @@ __global__ void __launch_bounds__(Block::kAllThreads, Block::Tiling::kBlocks)
   constexpr int kConsumerRegisters = (kLeft - kWidenerRegisters) / kConsumers / 8 * 8;
   const int warpgroup = Uniform(threadIdx.x / kWarpgroupSize);
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
-    ProducePages(launch, block);
+    ShrinkRegistersTo<kProducerRegisters>();
+    Produce(
+        launch, block, [&] { LoadPages<true>(launch, block); },
+        [&] { LoadPages<false>(launch, block); });
   } else if (warpgroup > kConsumers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWidenerRegisters));
+    ShrinkRegistersTo<kWidenerRegisters>();
     FetchPageTable(launch);
     WidenTiles(block);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
-    if constexpr (kConsumers == 1) {
-      LoneConsumer<Block>(launch, block).Run();
-    } else {
-      Consumer<Block>(launch, block, warpgroup - 1).Run();
-    }
+    GrowRegistersTo<kConsumerRegisters>();
+    Consume(launch, block, warpgroup - 1);
   }
 }
 

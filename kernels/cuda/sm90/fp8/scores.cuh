@@ -12,7 +12,7 @@
 namespace attnd::gpu::sm90::fp8 {
 
 // A CodeTile holds rows of q or K. Its elements are pairs of codes, as are those of the segment
-// that the kernel gets; see repack.h. A factor for its rows is 1 or -1.
+// that the kernel gets; see copy/repack.h. A factor for its rows is 1 or -1.
 template <typename T, int kRows, int kPairs>
 struct CodeTile : SharedTile<T, kRows, kPairs> {
   ATTND_DEVICE void ScaleRows(int row, float factor) {

@@ -7,6 +7,7 @@
 #include "kernels/cuda/kernel.h"
 #include "kernels/cuda/plan/work.h"
 #include "kernels/cuda/sm90/producer.cuh"
+#include "kernels/cuda/sm90/warpgroups.cuh"
 #include "kernels/cuda/sm90/wide/averager.cuh"
 #include "kernels/cuda/sm90/wide/block.cuh"
 #include "kernels/cuda/sm90/wide/loader.cuh"
@@ -17,12 +18,7 @@ namespace attnd::gpu::sm90::wide {
 template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, 1)
     Forward(const __grid_constant__ LaunchPlan launch) {
-  extern __shared__ __align__(1024) char shared_memory[];
-  Block& block = *reinterpret_cast<Block*>(shared_memory);
-  if (threadIdx.x == 0) block.InitBarriers();
-  // The merge kernel may start on a multiprocessor as soon as this kernel leaves it.
-  asm volatile("griddepcontrol.launch_dependents;");
-  __syncthreads();
+  Block& block = StartForwardBlock<Block>();
 
   // A product can't use a thread's first 24 registers, so an averager can do with no fewer.
   constexpr int kProducerRegisters = 24, kAveragerRegisters = 160;
@@ -30,16 +26,16 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
       65536 / kWarpgroupSize - kProducerRegisters - kHalves * kAveragerRegisters;
   const int warp = Uniform(threadIdx.x / kWarpSize);
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    ShrinkRegistersTo<kProducerRegisters>();
     if (warp == 0) ScheduleTasks(launch, block);
     if (warp == 1) PrefetchQueries(block);
     if (warp == 2) LoadPanels(launch, block);
   } else if (warp < 8) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kScorerRegisters));
+    GrowRegistersTo<kScorerRegisters>();
     FetchPageTable(launch);
     Scorer<Block>(block).Run();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kAveragerRegisters));
+    GrowRegistersTo<kAveragerRegisters>();
     Averager<Block>(launch, block).Run();
   }
 }

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "attnd/kernels/band.h"
-#include "kernels/cuda/argument_copy.h"
+#include "kernels/cuda/copy/argument_copy.h"
 
 namespace attnd::gpu {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "attnd/kernels/backward_segment.h"
 #include "attnd/kernels/segment.h"
+#include "kernels/cuda/copy/row_copy.h"
 #include "kernels/cuda/kernel.h"
-#include "kernels/cuda/row_copy.h"
 
 namespace attnd::gpu {
 

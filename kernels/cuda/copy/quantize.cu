@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "attnd/kernels/problem.h"
-#include "kernels/cuda/quantize.h"
+#include "kernels/cuda/copy/quantize.h"
 #include "kernels/cuda/tile/fragment.cuh"
 
 namespace attnd::gpu {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/repack.h"
+#include "kernels/cuda/copy/repack.h"
 
 #include <cstddef>
 

@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "attnd/kernels/fp8.h"
-#include "kernels/cuda/row_copy.h"
+#include "kernels/cuda/copy/row_copy.h"
 #include "kernels/cuda/sm80/fp8_copy.cuh"
 #include "kernels/cuda/tile/fragment.cuh"
 
