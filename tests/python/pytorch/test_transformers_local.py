@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from drop_ins import is_unsupported, record_calls
+from drop_ins import is_unsupported, randn, record_calls
 from in_process import assert_same_bits, need, pretend_to_capture
 from oracle import torch
 from tiny_models import generate, pair, prompts, transformers
@@ -39,6 +39,29 @@ def test_generation_has_the_bits_of_a_servers(local, client, device, name, lengt
     ours = generate(model, inputs, 4).logits
     attnd.transformers.register(client)
     assert_same_bits(ours, generate(model, inputs, 4).logits)
+
+
+@torch.no_grad()
+def test_layers_that_differ_in_anything_share_no_plan(local, device):
+    need(device, local)
+    attend = transformers.AttentionInterface()["attnd"]
+    mask = transformers.AttentionMaskInterface()["attnd"](
+        batch_size=2, q_length=3, kv_length=70, q_offset=67
+    )
+    q, k, v = (x.to(device) for x in randn((2, 4, 3, 64), *[(2, 2, 70, 64)] * 2, dtype=torch.half))
+    misaligned = torch.cat([k.new_zeros(1), k.flatten()])[1:].view_as(k)
+    for *qkv, scale in 2 * [
+        (q, k, v, None),
+        (q, k, v, 0.5),
+        (q, misaligned, v, 0.5),
+        (q, k, k, 0.5),
+        (q, k, v.transpose(1, 2).contiguous().transpose(1, 2), 0.5),
+        (q, k, v.mT.contiguous().mT, 0.5),
+        (q, k, torch._neg_view(v), 0.5),
+        (q.bfloat16(), k.bfloat16(), v.bfloat16(), 0.5),
+    ]:
+        expected = local.attention(*(x.transpose(1, 2) for x in qkv), causal=True, scale=scale)
+        assert_same_bits([attend(None, *qkv, mask, scaling=scale)[0]], [expected.out])
 
 
 def test_attnds_own_cache_needs_a_server():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -56,6 +57,7 @@ class Form:
         self._plan = _library.Plan(device, described, listed)
         self._allocators = [memory.allocator(spec) for spec in outputs.values()]
         self._has_indices, self._drops = "key_indices" in specs, message.dropout > 0
+        self._lse_bytes = 4 * math.prod(out_shape[:-1])
         self.outputs = list(outputs)
         self.sum_of_rows = memory.sum_of_rows
 
@@ -92,6 +94,28 @@ class Form:
             return self._run(tensors, seed, stream)
         with torch.cuda.device(gpu):  # Otherwise the run would leave that device current.
             return self._run(tensors, seed, stream)
+
+    def run_for_out(self, q: Any, k: Any, v: Any) -> Any:
+        """Returns only out, for a forward call without dropout whose only inputs are q, k and v.
+
+        It uses only their addresses. It returns None, and runs nothing, if the call needs run().
+        """
+        if self._copies:
+            return None
+        stream = 0
+        if (gpu := self._memory.gpu) is not None:
+            core = sys.modules["torch"]._C
+            if core._cuda_getDevice() != gpu:
+                return None
+            stream = core._cuda_getCurrentRawStream(gpu)
+        plan, address = self._plan, self._address
+        out, scratch = (
+            self._allocators[0](),
+            self._memory.scratch(self._lse_bytes + plan.scratch_bytes),
+        )
+        lse = address(scratch)
+        data = plan.pack(address(q), address(k), address(v), address(out), lse)
+        return out if plan.run(data, lse + self._lse_bytes, plan.scratch_bytes, stream, 0) else None
 
     def _run(self, tensors: dict[str, Any], seed: int, stream: int) -> list[Any]:
         for name, spec, broadcasts in self._copies:

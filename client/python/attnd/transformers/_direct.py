@@ -13,6 +13,8 @@ from attnd.torch._library import are_plain
 from attnd.transformers import _operator
 from attnd.transformers._mask import Mask
 
+_PLAIN = frozenset({float, type(None)})
+
 
 def attend(
     query: torch.Tensor,
@@ -31,11 +33,11 @@ def attend(
         or not (band.sequence_ids is mask.keys is mask.additive is None)
         or mask.sizes != (batch, 1, q_len, kv_len)
         or mask.q_offset != kv_len - q_len
+        or not _PLAIN.issuperset(map(type, options.values()))
         or query.itemsize == 1  # The operator refuses FP8.
         or torch.is_grad_enabled()
         or torch._C._is_any_autocast_enabled()
         or not are_plain((query, key, value))
     ):
         return None
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return client.attention(q, k, v, **band.options(), **options).out
+    return client._attend_for_model(query, key, value, band.options() | options)
