@@ -139,6 +139,7 @@ def test_the_packages_have_their_types_and_licenses(unpacked):
         assert {"attnd/py.typed", "attnd/v1/cache_pb2.pyi"} <= set(wheel.namelist())
     assert (unpacked / "licenses/attnd").read_text() == (ROOT / "LICENSE").read_text()
     assert list(unpacked.glob("licenses/libgrpc*"))
+    assert "NVIDIA" in (unpacked / "licenses/cuda-runtime").read_text()
     assert (unpacked / "include/attnd/kernels.h").exists()
 
 

@@ -1,5 +1,6 @@
 """attnd.Local's two calls, beside a server's."""
 
+import collections
 import multiprocessing
 import subprocess
 import sys
@@ -57,6 +58,16 @@ def test_calls_of_one_form_share_no_values(local, cpu_client):
         options = dict(alibi_slopes=slopes, window=(left, None), dropout=0.5, seed=turn)
         for qkv in (q, k, v), (k, k, k), (q, k, torch.complex(v, v).conj().imag):
             assert_same_bits(*(both_passes(x, q, *qkv, options) for x in (local, cpu_client)))
+
+
+def test_a_known_form_hides_no_change_and_no_refusal(local):
+    qkv, offsets = random_qkv(), collections.UserList([0, 0])
+    local.attention(*qkv, q_offset=offsets, window=(4, 0))
+    offsets[:] = 3, 3
+    outs = [local.attention(*qkv, q_offset=x, window=(4, 0)).out for x in (offsets, 3)]
+    assert np.array_equal(*outs)
+    with fails(grpc.StatusCode.INVALID_ARGUMENT, "window"):
+        local.attention(*qkv, q_offset=3, window=(4.0, 0))
 
 
 def test_new_seeds_and_addresses_need_no_new_plan(local):

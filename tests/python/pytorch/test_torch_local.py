@@ -117,6 +117,12 @@ def test_transforms_and_tracers_still_see_the_operator():
         first.sum().backward()
 
 
+def test_a_gradient_of_zeros_that_has_no_memory_is_taken():
+    tensors = leaves("cpu", (2, 5, 2, 8), torch.float32)
+    gradients = torch.autograd.grad(FUNCTIONS["flash"](*tensors).sgn().sum(), tensors)
+    assert not any(x.any() for x in gradients)
+
+
 def test_the_callers_own_cache_is_written_and_read(local, client, device):
     need(device, local)
     q, k, v = (x.detach()[:, :1] for x in leaves(device))
@@ -153,6 +159,14 @@ def test_on_a_gpu_neither_pass_waits_and_a_graph_replays_both(local, name):
     assert_same_bits(replayed, run())
 
 
+def test_keys_are_gathered_by_lengths_on_the_cpu_without_a_wait(local):
+    need("cuda", local)
+    q, k, v = (x.detach() for x in leaves("cuda"))
+    with never_waiting():
+        out = attnd.torch.flash_attn_with_kvcache(q, k, v, cache_seqlens=torch.tensor([3, 50]))
+    assert_same_bits([out[1:]], [attnd.torch.flash_attn_func(q[1:], k[1:, :50], v[1:, :50])])
+
+
 def test_lengths_on_the_gpu_are_refused_in_a_graph(local):
     need("cuda", local)
     q, k, v = (x.detach() for x in leaves("cuda"))
@@ -172,11 +186,12 @@ needs_registry = pytest.mark.skipif(
 
 
 @needs_registry
-def test_the_replaced_operators_return_what_pytorch_expects():
+@pytest.mark.parametrize("heads", [4, 1])
+def test_the_replaced_operators_return_what_pytorch_expects(heads):
     assert "attnd" in torch.nn.attention.list_flash_attention_impls()
     assert torch.nn.attention.current_flash_attention_impl() is None
     flash = torch.ops.aten._scaled_dot_product_flash_attention
-    tensors = leaves("cpu", (2, 4, 70, 64))
+    tensors = [x.expand(2, 4, 70, 64) for x in leaves("cpu", (2, heads, 70, 64))]
     overrides = _pytorch_flash.Overrides("CPU")  # PyTorch has no kernel of its own there.
     try:
         ours = with_gradients(lambda *qkv: flash(*qkv, is_causal=True)[0], tensors)
@@ -184,7 +199,10 @@ def test_the_replaced_operators_return_what_pytorch_expects():
     finally:
         overrides.remove()
     assert_same_bits(ours, with_gradients(lambda *qkv: sdpa(*qkv, is_causal=True), tensors))
-    for result, like in zip(results, flash(*(x.to("meta") for x in tensors)), strict=False):
+    metas = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in tensors
+    ]
+    for result, like in zip(results, flash(*metas), strict=False):
         assert (result.shape, result.stride()) == (like.shape, like.stride())
 
 
@@ -208,3 +226,19 @@ def test_pytorchs_own_sdpa_runs_on_attnd_while_it_is_activated(local, dropout):
     run(F.scaled_dot_product_attention)
     assert len(calls) == 1
     assert_same_bits(ours, run(sdpa))
+
+
+@needs_registry
+def test_pytorchs_own_sdpa_trains_in_a_compilers_cuda_graphs(local):
+    need("cuda", local)
+    torch.compiler.reset()
+    attention, tensors = torch.nn.attention, leaves("cuda", (2, 4, 70, 64))
+    expected = with_gradients(sdpa, tensors)
+    compiled = torch.compile(F.scaled_dot_product_attention, mode="reduce-overhead")
+    attention.activate_flash_attention_impl("attnd")
+    try:
+        with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
+            for _ in range(4):
+                assert_same_bits(with_gradients(compiled, tensors), expected)
+    finally:
+        attention.restore_flash_attention_impl()

@@ -98,6 +98,19 @@ def test_a_captured_pass_keeps_packed_sequences_apart_unread(local, monkeypatch,
 
 
 @torch.no_grad()
+def test_one_graph_replays_sequences_whose_ends_are_on_the_cpu(local):
+    need("cuda", local)
+    inputs = dict(input_ids=prompts(20)["input_ids"], position_ids=torch.arange(20)[None] % 9)
+    eager, model, inputs = on("cuda", "llama", inputs)
+    ends, graph = torch.tensor([0, 9, 18, 20]), torch.cuda.CUDAGraph()
+    expected = eager(**inputs, use_cache=False).logits
+    with torch.cuda.graph(graph):
+        logits = model(**inputs, use_cache=False, cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits
+    graph.replay()
+    assert_close(logits, expected)
+
+
+@torch.no_grad()
 def test_one_graph_decodes_every_token_on_a_static_cache(local):
     need("cuda", local)
     eager, model, inputs = on("cuda", "llama", prompts(12, 12))

@@ -1,6 +1,7 @@
 """Divides a call's arguments into its form, which a plan depends on, and all the rest."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def divide(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[tuple[Any,
     for name, value in tuple(options.items()):
         kind = type(value)
         if kind in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, value))):
-            form += name, value, kind
+            form += name, value, _types(value)
         elif name in _TENSORS:
             tensors[name] = value
         elif name in _FOR_HEADS and is_on_gpu(value) and is_on_gpu(tensors["q"]):
@@ -38,7 +39,7 @@ def divide(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[tuple[Any,
             return divide(tensors, options)[0], seed
         else:
             options[name] = plain = _plain(name, value)
-            form += name, plain
+            form += name, plain, _types(plain)
     try:
         for name, x in tensors.items():
             if isinstance(x, np.ndarray):
@@ -49,6 +50,11 @@ def divide(tensors: dict[str, Any], options: dict[str, Any]) -> tuple[tuple[Any,
         _tensors.shape_of(name, x)  # It says what is wrong.
         raise
     return tuple(form), seed
+
+
+def _types(value: Any) -> object:
+    """Tells 4 from 4.0, which are equal although an option may take only one of them."""
+    return tuple(map(type, value)) if type(value) is tuple else type(value)
 
 
 def _take_seed(options: dict[str, Any]) -> int:
@@ -63,7 +69,7 @@ def _plain(name: str, value: Any) -> Any:
     if is_on_gpu(value):
         refuse_capture(name, "a tensor on the GPU", "numbers on the host")
     value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         return value
     if _PLAIN.issuperset(map(type, value)):
         return tuple(value)

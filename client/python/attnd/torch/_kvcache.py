@@ -11,7 +11,7 @@ import torch
 from attnd._errors import invalid
 from attnd.local._memory import refuse_capture
 from attnd.torch import _flash_operator, _library, _operator, _pages, _vmap
-from attnd.torch._request import Request, Rows
+from attnd.torch._request import Request, Rows, moved
 
 
 class Layout(NamedTuple):
@@ -63,7 +63,7 @@ class Rotary(NamedTuple):
         """Turns x of [batch, length, heads, d] in float32. `positions` is [batch, length or 1]."""
         half = self.cos.shape[1]
         cos, sin = (
-            t[_moved(positions, t)][:, :, None].to(x.device, torch.float32)
+            t[moved(positions, t)][:, :, None].to(x.device, torch.float32)
             for t in (self.cos, self.sin)
         )
         pairs, axis = ((half, 2), -1) if self.interleaved else ((2, half), -2)
@@ -94,15 +94,10 @@ def attend(
         if rotary is not None:
             q, k = rotary.apply(q, q_positions), rotary.apply(k, k_positions)
         for cache, tokens in zip(caches, (k, v), strict=True):
-            index = _moved(page, cache), _moved(slot, cache)
+            index = moved(page, cache), moved(slot, cache)
             cache.detach()[index] = tokens.detach().to(cache.device)
     out, lse = _ATTENTION(q, *caches, layout[0], k, v, *layout[1:], alibi_slopes, **keywords)
     return out, lse
-
-
-def _moved(indices: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Returns the indices on the device of `like`. A copy to a GPU needn't wait for its stream."""
-    return indices.to(like.device, non_blocking=like.is_cuda)
 
 
 def _check_range(name: str, values: torch.Tensor, most: int | torch.Tensor, expected: str) -> None:

@@ -56,7 +56,12 @@ def are_plain(tensors: Iterable[torch.Tensor | None]) -> bool:
         or torch.autograd.profiler._is_profiler_enabled
     ):
         return False
-    return not [x for x in tensors if x is not None and (type(x) not in PLAIN_TYPES or x.is_meta)]
+    # Autograd may pass a tensor of zeros that has no memory, which the dispatcher would fill in.
+    return not [
+        x
+        for x in tensors
+        if x is not None and (type(x) not in PLAIN_TYPES or x.is_meta or x._is_zerotensor())
+    ]
 
 
 def define(

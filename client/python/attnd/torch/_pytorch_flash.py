@@ -101,9 +101,13 @@ def _forward(
         seed = _dropout.next_seed(q.device)
     request = _request((q, k, v), (q_ends, k_ends), dropout_p, is_causal, seed, **keywords)
     out, lse = request.forward(local, q, k, v)
-    # PyTorch only hands the state on to the backward pass. On the CPU it is read without a wait.
-    state = torch.tensor([seed, 0], dtype=torch.uint64, device="cpu")
-    unused = torch.empty((), dtype=torch.uint64, device="cpu")
+    # PyTorch only hands the state on to the backward pass, which reads it only with dropout. On the
+    # CPU it is read without a wait. But a compiler's CUDA graph may return only tensors of the GPU.
+    if dropout_p != 0:
+        state = torch.tensor([seed, 0], dtype=torch.uint64, device="cpu")
+    else:
+        state = q.new_empty(2, dtype=torch.uint64)
+    unused = state.new_empty(())
     return _laid_out_as(q, out), lse.mT.contiguous(), state, unused, q.new_empty(0)
 
 
@@ -151,22 +155,23 @@ def _heads_first_forward(
 ) -> _Tensors:
     """Takes [batch, heads, length, d]."""
     lengths = q.shape[2], k.shape[2]
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out, lse, *rest = _forward(
-        local, q, k, v, None, None, *lengths, dropout_p, is_causal, return_debug_mask, **keywords
-    )
-    return out.transpose(1, 2), lse, None, None, *lengths, *rest
+    qkv = (x.transpose(1, 2) for x in (q, k, v))
+    others = None, None, *lengths, dropout_p, is_causal, return_debug_mask
+    out, lse, *rest = _forward(local, *qkv, *others, **keywords)
+    return _laid_out_as(q, out.transpose(1, 2)), lse, None, None, *lengths, *rest
 
 
 def _heads_first_backward(local: Local, *arguments: Any, **keywords: Any) -> _Tensors:
     """Works as _backward() does, with dout, q, k, v and out as [batch, heads, length, d]."""
     tensors = [x.transpose(1, 2) for x in arguments[:5]]
-    return tuple(x.transpose(1, 2) for x in _backward(local, *tensors, *arguments[5:], **keywords))
+    gradients = _backward(local, *tensors, *arguments[5:], **keywords)
+    return tuple(map(_laid_out_as, arguments[1:4], [x.transpose(1, 2) for x in gradients]))
 
 
 def _laid_out_as(like: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     """Gives a result the strides of its input, as compiled graphs expect of these operators."""
-    if like.is_contiguous() or like.shape != result.shape:
+    if like.shape != result.shape or like.stride() == result.stride():
         return result
     target = torch.empty_like(like)
-    return result if target.is_contiguous() else target.copy_(result)
+    axes = zip(target.shape, target.stride(), result.stride(), strict=True)
+    return result if all(size == 1 or a == b for size, a, b in axes) else target.copy_(result)

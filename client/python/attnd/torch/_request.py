@@ -23,14 +23,13 @@ class Rows(NamedTuple):
     flatten: bool = False
 
     def take(self, whole: torch.Tensor) -> torch.Tensor:
-        part = whole[self.where] if self.where else whole
+        part = whole[self._index(whole)] if self.where else whole
         return part.flatten(0, 1) if self.flatten else part
 
     def put(self, part: torch.Tensor, shape: tuple[int, ...], rest: float = 0.0) -> torch.Tensor:
         """Undoes take(), into a dense tensor. A token that was taken twice gets the sum."""
         if self.where and isinstance(self.where[0], torch.Tensor):
-            index = tuple(torch.as_tensor(x, device=part.device) for x in self.where)
-            return part.new_zeros(shape).index_put_(index, part, accumulate=True)
+            return part.new_zeros(shape).index_put_(self._index(part), part, accumulate=True)
         if part.shape == shape:
             return part.contiguous()
         if part.numel() == math.prod(shape):
@@ -39,6 +38,14 @@ class Rows(NamedTuple):
         target = whole[self.where]
         target.copy_(part.reshape(target.shape))
         return whole
+
+    def _index(self, like: torch.Tensor) -> tuple[Any, ...]:
+        return tuple(moved(x, like) if isinstance(x, torch.Tensor) else x for x in self.where)
+
+
+def moved(indices: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Returns the indices on the device of `like`. A copy to a GPU needn't wait for its stream."""
+    return indices.to(like.device, non_blocking=like.is_cuda)
 
 
 class Request(NamedTuple):

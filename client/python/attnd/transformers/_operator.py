@@ -97,12 +97,15 @@ def _plan(
     q_offset: int = 0,
     **options: Any,
 ) -> Request:
+    packed = _packing.Packing(*packing)
+    has_ends = packed.cu_seq_lens_q is not None and packed.cu_seq_lens_k is not None
+    if has_ends and sequence_ids is not None and sequence_ids.shape[1] == k.shape[1]:
+        sequence_ids = None  # The ends say the same, and reading these may be a wait.
     band = Band(causal, left, right, sequence_ids)
     scoring = Scoring(q_offset if counter is None else cast("int", counter), band, keys, dense)
     if dense is not None and dense.dtype == torch.int32:  # No mask has that dtype.
         scoring.pattern, scoring.dense = dense, None
     options["sinks"] = sinks
-    packed = _packing.Packing(*packing)
     if stays_on_gpu and _unread.suits(scoring, packed):
         return Request(options | _unread.options(scoring, bias, packed, q, k.shape[1]))
     scoring.simplify()

@@ -21,6 +21,9 @@ def suits(scoring: Scoring, packing: Packing) -> bool:
     if q_ends is not None or k_ends is not None:
         if is_on_gpu(q_ends) or is_on_gpu(k_ends):
             refuse_capture("cu_seq_lens_q", "a tensor on the GPU", "one on the CPU")
+        if any(map(is_on_gpu, (scoring.keys, scoring.q_offset, scoring.band.sequence_ids))):
+            got = "one beside an attention_mask or a static cache"
+            refuse_capture("cu_seq_lens_q", got, "only position_ids there")
         return False
     if scoring.pattern is not None:
         if scoring.pattern.ndim == 4:
