@@ -64,6 +64,30 @@ def test_layers_that_differ_in_anything_share_no_plan(local, device):
         assert_same_bits([attend(None, *qkv, mask, scaling=scale)[0]], [expected.out])
 
 
+@torch.no_grad()
+def test_a_planned_layer_hides_no_later_option():
+    attend = transformers.AttentionInterface()["attnd"]
+    mask = transformers.AttentionMaskInterface()["attnd"](batch_size=1, q_length=4, kv_length=4)
+    *qkv, bias, sinks = randn(*[(1, 2, 4, 8)] * 3, (1, 2, 4, 4), (2, 2))
+    for keywords in [
+        {},
+        dict(softcap=0.5),
+        dict(scaling=2),
+        dict(position_bias=bias),
+        dict(position_ids=torch.tensor([[0, 1, 0, 1]])),
+        dict(s_aux=sinks[0]),
+        dict(s_aux=sinks[:, 1]),
+        dict(use_cache=[]),
+    ]:
+        with torch.enable_grad():  # This takes the operator.
+            expected = attend(None, *qkv, mask, **keywords)
+        assert_same_bits(attend(None, *qkv, attention_mask=mask, **keywords), expected)
+    assert len(mask.local_calls) == 3
+    for name in "output_attentions", "unknown":
+        with is_unsupported(name):
+            attend(None, *qkv, mask, **{name: True})
+
+
 def test_attnds_own_cache_needs_a_server():
     model = pair("llama")[1]
     with is_unsupported("got an attnd.Local"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,14 +49,13 @@ class Form:
         }
         outputs = _output_specs(specs, out_shape, message, bias_gradient)
         described |= {name: _dense(spec) for name, spec in outputs.items()}
-        listed = _listed(message)
+        listed = listed_options(message)
         listed["deterministic"] = [
             _options.flag("deterministic", options.get("deterministic", True))
         ]
         self._plan = _library.Plan(device, described, listed)
         self._allocators = [memory.allocator(spec) for spec in outputs.values()]
         self._has_indices, self._drops = "key_indices" in specs, message.dropout > 0
-        self._lse_bytes = 4 * math.prod(out_shape[:-1])
         self.outputs = list(outputs)
         self.sum_of_rows = memory.sum_of_rows
 
@@ -94,28 +92,6 @@ class Form:
             return self._run(tensors, seed, stream)
         with torch.cuda.device(gpu):  # Otherwise the run would leave that device current.
             return self._run(tensors, seed, stream)
-
-    def run_for_out(self, q: Any, k: Any, v: Any) -> Any:
-        """Returns only out, for a forward call without dropout whose only inputs are q, k and v.
-
-        It uses only their addresses. It returns None, and runs nothing, if the call needs run().
-        """
-        if self._copies:
-            return None
-        stream = 0
-        if (gpu := self._memory.gpu) is not None:
-            core = sys.modules["torch"]._C
-            if core._cuda_getDevice() != gpu:
-                return None
-            stream = core._cuda_getCurrentRawStream(gpu)
-        plan, address = self._plan, self._address
-        out, scratch = (
-            self._allocators[0](),
-            self._memory.scratch(self._lse_bytes + plan.scratch_bytes),
-        )
-        lse = address(scratch)
-        data = plan.pack(address(q), address(k), address(v), address(out), lse)
-        return out if plan.run(data, lse + self._lse_bytes, plan.scratch_bytes, stream, 0) else None
 
     def _run(self, tensors: dict[str, Any], seed: int, stream: int) -> list[Any]:
         for name, spec, broadcasts in self._copies:
@@ -179,19 +155,23 @@ def _output_specs(
 
 
 def _dense(spec: Spec) -> _library.Tensor:
+    return _library.Tensor(_tensors.NAMES[spec.dtype], spec.shape, dense_strides(spec.shape))
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
     strides, stride = [], 1
-    for size in reversed(spec.shape):
+    for size in reversed(shape):
         strides.append(stride)
         stride *= size
-    return _library.Tensor(_tensors.NAMES[spec.dtype], spec.shape, strides[::-1])
+    return strides[::-1]
 
 
-def _listed(message: Any, prefix: str = "") -> dict[str, Sequence[float]]:
+def listed_options(message: Any, prefix: str = "") -> dict[str, Sequence[float]]:
     """Returns the options as the C interface takes them. It has the wire's names."""
     listed: dict[str, Sequence[float]] = {}
     for field, value in message.ListFields():
         if field.message_type is not None:
-            listed |= _listed(value, f"{field.name}_")
+            listed |= listed_options(value, f"{field.name}_")
         elif field.name != "seed":  # Each run brings its own.
             listed[prefix + field.name] = [value] if isinstance(value, int | float) else list(value)
     return listed

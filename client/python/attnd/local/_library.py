@@ -6,7 +6,9 @@ import importlib.util
 import os
 import shutil
 import struct
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,7 +95,9 @@ class Device:
 
     def __init__(self, path: str, kind: str, number: int) -> None:
         self.library, self.handle = load(path), ctypes.c_void_p()
-        self.check(self.library.attnd_open(kind.encode(), number, ctypes.byref(self.handle)))
+        # Opening a GPU makes it current.
+        with sys.modules["torch"].cuda.device(number) if kind == "cuda" else nullcontext():
+            self.check(self.library.attnd_open(kind.encode(), number, ctypes.byref(self.handle)))
 
     def check(self, code: int) -> None:
         if code != 0:

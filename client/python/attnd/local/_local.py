@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from typing import Any, Self, Unpack, cast
 
@@ -90,31 +89,6 @@ class Local:
             results["dv"] = results["dk"][..., :0]
         return Gradients(**results)
 
-    def _attend_for_model(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        """Takes PyTorch's [batch, heads, length, d], and returns attention()'s out.
-
-        A model's token waits for the host, so this spares each layer the views, lse and a Result.
-        Each option must have one plain type, or be None, and the same names must come each time.
-        """
-        key = (
-            *(q.shape, q.stride(), q.dtype, q.device, q.is_neg()),
-            *(k.shape, k.stride(), k.dtype, k.device, k.is_neg()),
-            *(v.shape, v.stride(), v.dtype, v.device, v.is_neg()),
-            *options.values(),
-        )
-        form = self._forms.get(key)
-        if form is not None and (out := form.run_for_out(q, k, v)) is not None:
-            return out
-        tensors = {"q": q.transpose(1, 2), "k": k.transpose(1, 2), "v": v.transpose(1, 2)}
-        form = form or self._keep(key, self._make_form(tensors, options))
-        return form.run(tensors, 0)[0]
-
-    def _keep(self, key: object, form: Form) -> Form:
-        if len(self._forms) >= _MOST_FORMS:
-            self._forms.clear()
-        self._forms[key] = form
-        return form
-
     def _form(self, tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Form, int]:
         """Returns the call's form and its seed. It adds the other inputs to `tensors`."""
         key, seed = divide(tensors, options)
@@ -122,17 +96,21 @@ class Local:
             form = self._forms.get(key)
         except TypeError:  # An option can't be hashed.
             return self._make_form(tensors, options), seed
-        return form or self._keep(key, self._make_form(tensors, options)), seed
+        if form is None:
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms.clear()
+            form = self._forms[key] = self._make_form(tensors, options)
+        return form, seed
 
     def _make_form(self, tensors: dict[str, Any], options: dict[str, Any]) -> Form:
         shape_of("q", tensors["q"])
         memory = memory_of(tensors["q"])
-        if memory.gpu is None:
-            device = _library.open_device(self._path, "cpu", self._threads)
-        else:
-            with sys.modules["torch"].cuda.device(memory.gpu):  # Opening makes it current.
-                device = _library.open_device(self._path, "cuda", memory.gpu)
-        return Form(device, memory, tensors, options)
+        return Form(self._device_of(tensors["q"]), memory, tensors, options)
+
+    def _device_of(self, q: Array) -> _library.Device:
+        if (gpu := memory_of(q).gpu) is None:
+            return _library.open_device(self._path, "cpu", self._threads)
+        return _library.open_device(self._path, "cuda", gpu)
 
 
 def _forget_plans() -> None:

@@ -17,7 +17,7 @@ _CACHED = (Resident, Joined)
 
 # Models hand down whatever forward() was given. These don't bear on attention, or are already in
 # the mask.
-_IRRELEVANT = frozenset(
+IRRELEVANT = frozenset(
     {
         "cache_position",
         "labels",
@@ -37,16 +37,28 @@ _IRRELEVANT = frozenset(
 
 
 def attend(
-    ignored: frozenset[str], /, module: Any, query: Any, key: Any, *others: Any, **keywords: Any
+    ignored: frozenset[str],
+    /,
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any = None,
+    **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, length, d], and returns [batch, length, heads, dv] and no weights.
 
     Where there is a mask it says what is visible, as in eager attention. But position_ids that
     restart also keep their sequences apart, as in FlashAttention.
     """
+    # A model's token waits for the host, so the commonest call on a Local takes the shortest way.
+    if type(attention_mask) is EagerMask and not torch.compiler.is_dynamo_compiling():
+        out = _direct.attend(ignored, query, key, value, attention_mask, keywords)
+        if out is not None:
+            return out, None
     # A step changes a cache on the server, so it has no place in a graph.
     function = _attend_uncompiled if isinstance(key, _CACHED) else _attend
-    return function(ignored, module, query, key, *others, **keywords), None
+    return function(ignored, module, query, key, value, attention_mask, **keywords), None
 
 
 def _attend(
@@ -82,16 +94,6 @@ def _attend(
 
     batch, heads, q_len, _ = query.shape
     scores = (batch, heads, q_len, kv_len := key.shape[2])
-    # A model's token waits for the host, so the commonest call on a Local takes the shortest way.
-    if (
-        not torch.compiler.is_compiling()
-        and type(attention_mask) is EagerMask
-        and (position_ids is None or batch > 1 or q_len == 1)  # No restart can pack the row.
-        and cu_seq_lens_q is cu_seq_lens_k is sinks is position_bias is None
-        and dropout == 0
-        and (out := _direct.attend(query, key, value, attention_mask, scores, options)) is not None
-    ):
-        return out
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         scoring = _scoring.without_mask(bool(causal), sliding_window, q_len, kv_len)
@@ -157,7 +159,7 @@ def _masks_its_indices(module: object) -> bool:
 
 def _refuse_unknown(module: object, keywords: dict[str, Any], ignored: frozenset[str]) -> None:
     for name, value in keywords.items():
-        if value is not None and name not in _IRRELEVANT and name not in ignored:
+        if value is not None and name not in ignored:
             got = "a tensor" if isinstance(value, torch.Tensor) else reprlib.repr(value)
             raise _calls.unsupported(
                 name,

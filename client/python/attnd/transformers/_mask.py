@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree
 from transformers import masking_utils
 
+from attnd.local._layer_call import LayerCall
 from attnd.torch._calls import unsupported
 from attnd.torch._library import is_recorded
 from attnd.transformers._band import Band, find_band
@@ -25,6 +26,7 @@ class Mask:
         keys: [batch, kv_len], false for padding. None if there is none.
         additive: Set once the model has read the mask. It may have written to it too, so from then
             on nothing else counts.
+        local_calls: The plans that the layers share on an attnd.Local; see _direct.py.
     """
 
     sizes: tuple[int, int, int, int]
@@ -32,6 +34,7 @@ class Mask:
     q_offset: int
     keys: torch.Tensor | None
     additive: torch.Tensor | None
+    local_calls: dict[object, LayerCall]
     _arguments: dict[str, Any]
     _visible: torch.Tensor | None
     _ranges: list[torch.Tensor | None]  # Empty until ranges() has looked.
@@ -170,6 +173,7 @@ def make_mask(
     mask.keys = keys
     mask.additive = mask._visible = mask._positions = None
     mask._ranges = []
+    mask.local_calls = {}
     mask._arguments = arguments | dict(
         batch_size=batch_size,
         q_length=q_length,

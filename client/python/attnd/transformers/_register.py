@@ -10,7 +10,7 @@ from attnd._errors import invalid
 from attnd.torch._calls import unsupported
 from attnd.torch._default_client import check_client
 from attnd.transformers import _operator
-from attnd.transformers._attention import attend
+from attnd.transformers._attention import IRRELEVANT, attend
 from attnd.transformers._mask import make_mask
 from attnd.transformers._models import watch_models
 
@@ -31,7 +31,7 @@ def register(client: Client | Local | None = None, *, ignore: Collection[str] = 
     if isinstance(ignore, str):
         raise invalid("ignore", repr(ignore), "a list of names")
     _operator.registered_client = client
-    function = functools.partial(attend, frozenset(ignore))
+    function = functools.partial(attend, IRRELEVANT.union(ignore))
     transformers.AttentionInterface.register("attnd", function)
     transformers.AttentionMaskInterface.register("attnd", make_mask)
     watch_models()
