@@ -109,6 +109,7 @@ def tokens(shape: str, prompt: int, count: int) -> dict[str, Figures]:
         | {"ratio": ours[figure] / sdpa[figure]}
         for figure in ("token_ms", "prompt_ms")
     }
+    rows[f"Llama-{shape}, token_ms"]["ratio in each turn"] = ours["token_ratio"]
     return rows | {f"Llama-{shape}, logits": {"cosine": ours["cosine"]}}
 
 
@@ -126,7 +127,7 @@ def main() -> None:
     measures = {
         "host": lambda: host_times(local, turns=15),
         "graphs": lambda: replays(local),
-        "model": lambda: tokens(args.shape, prompt=4096, count=40),
+        "model": lambda: tokens(args.shape, prompt=4096, count=200),
     }
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     report = {}

@@ -75,7 +75,8 @@ class Model:
         """Times a prompt and later tokens, with the ways in turns. Each way gets the same ids.
 
         Only a batch of one has its prompt timed, `turns` times. `cosine` compares the logits with
-        those of the first way.
+        those of the first way. `token_ratio` is the median of each token's time over that of the
+        first way's in the same turn, since the host's speed drifts between turns.
         """
         prompts: dict[str, list[float]] = {way: [] for way in ways}
         for _ in range(1 + turns if batch == 1 else 1):  # The first warms up.
@@ -92,6 +93,8 @@ class Model:
             logits = passes[ways[0]][-1][1], passes[way][-1][1]
             figures[way] = {"prompt_ms": statistics.median(prompts[way][1:])} if batch == 1 else {}
             figures[way]["token_ms"] = statistics.median(ms for ms, _ in passes[way])
+            pairs = zip(passes[way], passes[ways[0]], strict=True)
+            figures[way]["token_ratio"] = statistics.median(a[0] / b[0] for a, b in pairs)
             figures[way]["cosine"] = torch.cosine_similarity(*logits, dim=-1).min().item()
             self._drop(way)
         return figures

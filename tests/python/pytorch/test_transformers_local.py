@@ -83,6 +83,10 @@ def test_a_planned_layer_hides_no_later_option():
             expected = attend(None, *qkv, mask, **keywords)
         assert_same_bits(attend(None, *qkv, attention_mask=mask, **keywords), expected)
     assert len(mask.local_calls) == 3
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attend(None, *qkv, mask)[0].dtype == torch.bfloat16
+    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda *x: attend(None, *x, mask)[0])(*qkv)
+    assert "attnd.model_attention" in traced.code
     for name in "output_attentions", "unknown":
         with is_unsupported(name):
             attend(None, *qkv, mask, **{name: True})

@@ -20,7 +20,7 @@ _FLOAT_BYTES = 4
 class LayerCall:
     """Takes PyTorch's q, k and v as [batch, heads, length, d]. Sinks in float32 may follow them.
 
-    All must lie on one device, and none may be a negated view. Their last axes need a stride of 1.
+    All must lie on one device, and none may be a negated view.
     """
 
     def __init__(

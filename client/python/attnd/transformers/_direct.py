@@ -8,6 +8,8 @@ from collections.abc import Set
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
 
 from attnd import Error, Local
 from attnd.local._layer_call import LayerCall
@@ -28,29 +30,28 @@ def attend(ignored: Set[str], q: Any, k: Any, v: Any, mask: Mask, keywords: dict
         not isinstance(client, Local)
         or not (mask.additive is mask.keys is None)
         or torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or not are_plain(tensors := [q, k, v])
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
     ):
         return None
+    tensors = [q, k, v]
     if (sinks := keywords.get("s_aux")) is not None:
-        if not are_plain([sinks]) or sinks.device != q.device:
-            return None
-        tensors.append(sinks.float().resolve_neg().contiguous())
-        keywords = keywords | {"s_aux": sinks.shape}  # Each layer has its own values.
-    form = (
-        *(q.shape, q.stride(), q.dtype, q.device, q.is_neg()),
-        *(k.shape, k.stride(), k.dtype, k.device, k.is_neg()),
-        *(v.shape, v.stride(), v.dtype, v.device, v.is_neg()),
-        *(client, *keywords.items()),
-    )
+        tensors.append(sinks)
+        keywords = keywords | {"s_aux": None}  # Each layer has its own.
+    form = client, len(tensors), *keywords.items()
     try:
-        call = mask.local_calls.get(form)
+        guards, call = mask.local_calls.get(form, (None, None))
     except TypeError:  # A keyword can't be hashed.
         return None
-    if call is None:
+    if call is None or not guards.check(*tensors):
         if (call := _plan(client, tensors, mask, keywords, ignored)) is None:
             return None
-        mask.local_calls[form] = call
+        # In one quick call, these compare the types, layouts and devices of tensors, and the
+        # dispatcher's state, such as autocast.
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        mask.local_calls[form] = guards, call
+    if sinks is not None:
+        tensors[3] = sinks.float().contiguous()
     return call.run(tensors)
 
 
@@ -58,8 +59,11 @@ def _plan(
     local: Local, tensors: list[Any], mask: Mask, keywords: dict[str, Any], ignored: Set[str]
 ) -> LayerCall | None:
     q, k, v = tensors[:3]
-    if any(
-        x.ndim != 4 or x.stride(3) != 1 or x.is_neg() or x.device != q.device for x in (q, k, v)
+    if (
+        torch._C._is_any_autocast_enabled()
+        or not are_plain(tensors)
+        or any(x.is_neg() or x.device != q.device for x in tensors)
+        or not (q.ndim == k.ndim == v.ndim == 4)
     ):
         return None
     batch, q_len, kv_len, band = len(q), q.shape[2], k.shape[2], mask.band
@@ -84,7 +88,7 @@ def _plan(
 
 
 def _changes_nothing(name: str, value: object, ignored: Set[str], *, may_pack: bool) -> bool:
-    if value is None or name == "s_aux" or name in _IN_THE_MASK:
+    if value is None or name in _IN_THE_MASK:
         return True
     if name == "position_ids":
         return not may_pack

@@ -34,7 +34,7 @@ class Mask:
     q_offset: int
     keys: torch.Tensor | None
     additive: torch.Tensor | None
-    local_calls: dict[object, LayerCall]
+    local_calls: dict[object, tuple[Any, LayerCall]]
     _arguments: dict[str, Any]
     _visible: torch.Tensor | None
     _ranges: list[torch.Tensor | None]  # Empty until ranges() has looked.
