@@ -122,6 +122,23 @@ def test_a_window_that_the_config_has_and_the_mask_lacks():
     assert_same_generation(ours, generate(eager, prompts(15, 4), past_key_values=local))
 
 
+@pytest.mark.parametrize("lengths", [(20,), (20, 18, 3)], ids=str)
+def test_a_later_pass_sees_all_its_own_keys_if_the_mask_lacks_the_window(lengths):
+    (eager, model), inputs = pair("llama"), prompts(*lengths)
+    config = copy.deepcopy(model.config)
+    config.sliding_window = WINDOW
+    local = transformers.DynamicCache(config=config)
+    with Cache(config) as cache:
+        for part in (0, 9), (9, 19), (19, 20):
+            assert_same_logits(feed(model, cache, inputs, *part), feed(eager, local, inputs, *part))
+    with Cache(config, rollback_tokens=0) as cache:
+        feed(model, cache, inputs, 0, 11)
+        feed(model, cache, inputs, 11, 12)
+        with fails(grpc.StatusCode.FAILED_PRECONDITION, "7 keys beyond .* rollback_tokens"):
+            feed(model, cache, inputs, 12, 20)
+        assert cache.get_seq_length() == 12
+
+
 @needs_t5
 def test_the_decoder_of_an_encoder_decoder_model():
     eager, model = pair("t5")
@@ -233,22 +250,37 @@ def test_a_pass_whose_last_step_fails_is_taken_back(cpu_client):
     assert_same_logits(logits, expected_logits("gemma2", inputs, 17, 20))
 
 
+def stop_between_layers(model, *arguments):
+    with (
+        model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        feed(model, *arguments)
+
+
 def test_a_pass_that_stopped_between_layers_is_noticed_even_after_another_failure(cpu_client):
     model, inputs = pair("llama")[1], prompts(12)
     with Cache(model.config) as cache:
-        feed(model, cache, inputs, 0, 6)
-        with (
-            model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0),
-            pytest.raises(ZeroDivisionError),
-        ):
-            feed(model, cache, inputs, 6, 8)
+        stop_between_layers(model, cache, inputs, 0, 8)
         with lost_answer(cpu_client, step=0):
             feed(model, cache, inputs, 8, 12)
-        with fails(grpc.StatusCode.FAILED_PRECONDITION, r"crop\(-6\) to keep the 6 tokens"):
+        with fails(grpc.StatusCode.FAILED_PRECONDITION, r"crop\(-12\) to keep the 0 tokens"):
             feed(model, cache, inputs, 8, 12)
-        cache.crop(-6)
-        logits = feed(model, cache, inputs, 6, 12)
-    assert_same_logits(logits, expected_logits("llama", inputs, 6, 12))
+        cache.crop(-12)
+        logits = feed(model, cache, inputs, 0, 12)
+    assert_same_logits(logits, expected_logits("llama", inputs, 0, 12))
+
+
+def test_a_pass_that_stopped_between_layers_is_noticed_while_a_window_can_go_back():
+    model, inputs = pair("gemma2")[1], prompts(100)
+    with Cache(model.config) as cache:
+        feed(model, cache, inputs, 0, 10)
+        stop_between_layers(model, cache, inputs, 10, 90)
+        with fails(grpc.StatusCode.FAILED_PRECONDITION, r"crop\(-80\) to keep the 10 tokens"):
+            feed(model, cache, inputs, 90, 100)
+        cache.crop(-80)
+        logits = feed(model, cache, inputs, 10, 100)
+    assert_same_logits(logits, expected_logits("gemma2", inputs, 10, 100))
 
 
 @needs_local_states

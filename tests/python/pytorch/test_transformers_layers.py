@@ -115,6 +115,31 @@ def test_a_copy_that_is_cropped_goes_on(name):
     twin.reset()
 
 
+@needs_hybrid_layers
+@pytest.mark.parametrize("name", ["lfm2", "falcon_h1", "deepseek_v32"])
+def test_local_states_follow_their_rows(name):
+    (eager, model), ids = pair(name), prompts(9, 9)["input_ids"]
+    with Cache(model.config) as cache:
+        model(ids[:, :8], past_key_values=cache)
+        cache.batch_select_indices(torch.tensor([1, 0]))
+        cache.batch_repeat_interleave(2)
+        ids = ids[[1, 1, 0, 0]]
+        logits = model(ids[:, 8:], past_key_values=cache).logits
+    assert_same_logits(logits, eager(ids).logits[:, 8:])
+
+
+@needs_hybrid_layers
+@pytest.mark.parametrize("name", ["lfm2", "falcon_h1"])
+def test_a_reset_drops_local_states_of_any_batch_size_and_mode(name):
+    eager, model = pair(name)
+    with Cache(model.config) as cache:
+        for mode, lengths in [(torch.inference_mode, (5, 3)), (torch.no_grad, (4,))]:
+            with mode():
+                ours = generate(model, prompts(*lengths), tokens=2, past_key_values=cache)
+            assert_same_generation(ours, generate(eager, prompts(*lengths), tokens=2))
+            cache.reset()
+
+
 def test_top_k_attention_agrees_without_the_cache():
     (eager, model), inputs = pair("deepseek_v32"), prompts(15, 4)
     assert_same_generation(generate(model, inputs, tokens=2), generate(eager, inputs, tokens=2))

@@ -103,3 +103,36 @@ def test_the_tokens_of_an_image_see_each_other(calls, spans, window, is_ranges):
         is_ranges,
         not is_ranges,
     )
+
+
+@pytest.mark.skipif(not hasattr(masking_utils, "blockwise_overlay"), reason="a later function")
+@pytest.mark.parametrize("form", ["ranges", "booleans", "additive"])
+def test_an_image_in_a_later_pass_may_be_longer_than_the_window(form):
+    overlay = masking_utils.blockwise_overlay(torch.tensor([[-1] * 10 + [0] * 9 + [-1]]))
+    rule = masking_utils.or_masks(
+        masking_utils.sliding_window_causal_mask_function(WINDOW), overlay
+    )
+    sizes = dict(batch_size=1, q_length=11, kv_length=20, q_offset=9, mask_function=rule)
+    dense = masking_utils.sdpa_mask(allow_is_causal_skip=False, **sizes)
+    masks = dict(
+        ranges=transformers.AttentionMaskInterface()["attnd"](**sizes),
+        booleans=dense,
+        additive=masking_utils.eager_mask(**sizes),
+    )
+    attention = transformers.AttentionInterface()["attnd"]
+    q, k, v = randn(*[(1, 2, 20, 8)] * 3)
+    with attnd.transformers.Cache(pair("gemma2")[1].config) as cache:
+        attention(None, q[:, :, :9], *cache.update(k[:, :, :9], v[:, :, :9], 0), None)
+        out, _ = attention(
+            None, q[:, :, 9:], *cache.update(k[:, :, 9:], v[:, :, 9:], 0), masks[form]
+        )
+    expected = torch.nn.functional.scaled_dot_product_attention(q[:, :, 9:], k, v, dense)
+    assert_same_logits(out, expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_model_may_read_a_mask_that_is_built_with_vmap(mode):
+    sizes = dict(batch_size=2, q_length=3, kv_length=3, use_vmap=True)
+    with mode():
+        mask = transformers.AttentionMaskInterface()["attnd"](**sizes)
+        assert torch.equal(mask + 0, masking_utils.eager_mask(**sizes))

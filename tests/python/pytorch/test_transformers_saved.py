@@ -55,6 +55,17 @@ def test_each_opened_cache_goes_on_from_the_document(name):
             assert_goes_on(name, cache)
 
 
+def test_an_opened_cache_keeps_the_saved_options_after_a_reset():
+    model = pair("gemma2")[1]
+    with Cache(model.config, kv_dtype="float8_e4m3fn", rollback_tokens=200) as cache:
+        model(DOCUMENT, past_key_values=cache)
+        saved = cache.save("document", model, DOCUMENT)
+    with Cache.open("document", model) as cache:
+        cache.reset()
+        model(QUESTION, past_key_values=cache)
+        assert cache.server_caches[0].info().spec == saved.spec
+
+
 def test_a_padded_row_is_saved_with_the_result_of_generate():
     model = pair("llama")[1]
     with Cache(model.config) as cache:

@@ -129,7 +129,7 @@ def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
         q = a.unflatten(0, b.batch_and_heads).clone()  # The model may go on to write to its own.
         return b.then(_Scores(q, resident), shape)
     if not b.meaning.transposed and isinstance(a, Followed) and isinstance(a.meaning, _Weights):
-        return _step(a.meaning.scores, resident).reshape(shape).to(b.dtype).contiguous()
+        return _step(a.meaning.scores, resident, b.dtype).reshape(shape).to(b.dtype).contiguous()
     return None
 
 
@@ -245,12 +245,15 @@ def _show_only(visible: torch.Tensor, x: Followed, other_scores: object) -> Foll
     return x.then(replace(scores, visible=both))
 
 
-def _step(scores: _Scores, value: Resident) -> torch.Tensor:
-    """Returns [batch, heads, length, dv]."""
+def _step(scores: _Scores, value: Resident, dtype: torch.dtype) -> torch.Tensor:
+    """Returns [batch, heads, length, dv]. The model multiplies by V in `dtype`."""
     key = scores.key
     if key.layer.leaks_padding:  # Only attnd's own mask function refuses such padding.
         raise reads_resident()
     value.new_states()  # It raises for a second product, which could give K and V other roles.
+    if key.dtype != value.dtype:  # As under autocast, where RoPE widens K. A cache has one dtype.
+        dtype = torch.promote_types(scores.q.dtype, dtype)
+        key, value = (x.with_states(x.new_states().to(dtype)) for x in (key, value))
     q = scores.q.to(key.new_states().dtype).transpose(1, 2)
     scoring = Scoring(key.shape[2] - q.shape[1], Band(), dense=scores.visible, bias=scores.bias)
     scoring.options["scale"] = scores.scale

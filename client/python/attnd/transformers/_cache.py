@@ -12,7 +12,13 @@ from attnd.torch._calls import unsupported
 from attnd.torch._default_client import server_client
 from attnd.transformers import _operator
 from attnd.transformers._attachment import Attachment
-from attnd.transformers._layer import has_other_state, is_replaceable, replace_layer
+from attnd.transformers._layer import (
+    has_other_state,
+    is_replaceable,
+    note_empty_state,
+    replace_layer,
+    restore_empty_state,
+)
 from attnd.transformers._mask import leaks_padding
 from attnd.transformers._rows import Rows
 from attnd.transformers._shapes import Shapes, hints_of, widest_latent
@@ -81,6 +87,8 @@ class Cache(transformers.Cache):
             reserve_tokens=reserve_tokens,
             lease=lease,
         )
+        for layer in filter(has_other_state, layers):
+            note_empty_state(layer)
         for index, place in enumerate(places):
             layers[place] = replace_layer(layers[place], self._rows, index, not self._local_state)
             layers[place].leaks_padding = leaks_padding(config)
@@ -171,6 +179,8 @@ class Cache(transformers.Cache):
         """Frees the server's memory. The cache is then empty, and takes any batch size."""
         self._rows.release()
         self.input_ids = None
+        for layer in self.layers:
+            restore_empty_state(layer)
         super().reset()
 
     def crop(self, tokens: int) -> None:
@@ -186,15 +196,12 @@ class Cache(transformers.Cache):
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self._select(beam_idx)
-        super().reorder_cache(beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self._select(indices)
-        super().batch_select_indices(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._select(torch.arange(len(self._rows)).repeat_interleave(repeats))
-        super().batch_repeat_interleave(repeats)
 
     def _refuse_local_state(self, model: transformers.PreTrainedModel) -> None:
         """A saved context would lack such state, and the model would go on wrongly."""
@@ -218,6 +225,8 @@ class Cache(transformers.Cache):
             except IndexError:
                 raise invalid("indices", indices, f"some of the cache's {rows} rows") from None
             self._rows.select(sources.reshape(-1).tolist())
+            # Only this method of transformers moves every kind of local state.
+            super().reorder_cache(sources.reshape(-1))
 
 
 def _check_model(model: object) -> None:

@@ -17,6 +17,7 @@ import torch
 from transformers import cache_utils
 
 from attnd import Client, Error, Local
+from attnd._errors import reworded
 from attnd.torch import _calls
 from attnd.transformers._latent_form import LatentForm
 from attnd.transformers._resident import Resident, reads_resident
@@ -57,7 +58,13 @@ class Layer(cache_utils.DynamicLayer):
     ) -> tuple[Resident, Resident]:
         _calls.refuse_gradients(NO_GRADIENTS, key=key_states, value=value_states)
         length, first = self.get_seq_length(), self._rows.lengths[0]
-        behind = self._index > 0 and length + key_states.shape[2] != first
+        if self._index > 0:
+            behind = length + key_states.shape[2] != first
+        else:
+            # One more append could free the keys that a window needs to go back. A layer that is
+            # empty may be unused, and going back to it needs no keys.
+            length = min(filter(None, self._rows.lengths), default=0)
+            behind = length != first
         if behind and first == 0:
             got = f"one that uses its cache's layer {self._index} before the first"
             raise _calls.unsupported("the model", got, "each in turn: it needs a local cache")
@@ -71,7 +78,7 @@ class Layer(cache_utils.DynamicLayer):
             raise Error(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "the cache's layers differ in length, as after an interrupted pass: "
-                f"call crop({length - first}) to keep the {length} tokens that this one has",
+                f"call crop({length - first}) to keep the {length} tokens from before it",
             )
         self._rows.mid_step = True
         length += key_states.shape[2]
@@ -97,9 +104,13 @@ class Layer(cache_utils.DynamicLayer):
         if new not in (0, q.shape[1]):
             expected = f"query's {q.shape[1]}: a Cache is for self-attention"
             raise _calls.unsupported("key", f"{new} new tokens", expected)
-        if scoring.band.left is None and k.shape[2] - q.shape[1] < (self.sliding_window or 0):
+        beyond_window = 0
+        if self.sliding_window and scoring.band.left is None:
             # As in DynamicCache, a window that the mask lacks limits only what later passes see.
-            scoring.band = dataclasses.replace(scoring.band, left=k.shape[2])
+            if k.shape[2] - q.shape[1] < self.sliding_window:
+                scoring.band = dataclasses.replace(scoring.band, left=k.shape[2])
+            elif q.shape[1] > 1:
+                beyond_window = scoring.widen(self.sliding_window - 1, *q.shape[:2], k.shape[2])
         try:
             form = k.latent_form if k.latent_form is v.latent_form else None
             if self._index == 0 and k.shape[2] == new:
@@ -111,11 +122,17 @@ class Layer(cache_utils.DynamicLayer):
             else:
                 got = f"one whose layer {self._index} has no plain latent form"
                 raise _calls.unsupported("the model", got, "latents in each: pass latent=False")
-        except BaseException:
+        except BaseException as error:
             if self._undoes:
                 # A layer that an earlier failure left behind stays behind.
                 past = k.shape[2] - q.shape[1]
                 self._rows.lengths = [min(own, past) for own in self._rows.lengths]
+            if beyond_window and isinstance(error, Error) and error.reason == "CACHE_KEYS_FREED":
+                cause = (
+                    f"the mask reaches {beyond_window} keys beyond layer {self._index}'s window: "
+                    "make the Cache with rollback_tokens for those, besides any that crop() takes"
+                )
+                raise reworded(error, f"{error.message}; {cause}") from None
             raise
         k.is_sent = v.is_sent = True  # Later layers may share them.
         self.is_initialized = True
@@ -206,6 +223,23 @@ def has_other_state(local: object) -> bool:
     if is_replaceable(local):
         return _OTHER_STATE[type(local).__name__] is not None
     return type(local).__name__ != "DummyLayer"
+
+
+def note_empty_state(local: Any) -> None:
+    """Keeps a copy of an empty layer's attributes, for restore_empty_state()."""
+    # record_past is the caller's setting.
+    state = {name: value for name, value in vars(local).items() if name != "record_past"}
+    local._empty_state = copy.deepcopy(state)
+
+
+def restore_empty_state(layer: object) -> None:
+    """Drops a layer's local state.
+
+    transformers only fills some states with zeros. They would keep their batch size, and those from
+    inference mode can't be written outside it.
+    """
+    with torch.inference_mode(False):
+        vars(layer).update(copy.deepcopy(getattr(layer, "_empty_state", {})))
 
 
 def replace_layer(local: Any, rows: Rows, index: int, undoes: bool) -> Layer:

@@ -23,6 +23,7 @@ from attnd.torch._default_client import server_client
 from attnd.transformers._scoring import Scoring
 from attnd.transformers._shapes import Shapes, shape_of_tokens
 from attnd.v1.attention_pb2 import FEATURE_VALUE_IN_KEY
+from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT8_E4M3FN
 from attnd.wire._tensors import Array
 
 
@@ -120,6 +121,9 @@ class Rows:
         self.lengths = [padding + length for length in opened.lengths]
         self._rows = [_Row(padding, opened)]
         self.keeps_latents = spec.value_in_key
+        # The rows that are made later, as after a reset, keep K and V in the same way.
+        kv_dtype = "float8_e4m3fn" if spec.kv_dtype == DATA_TYPE_FLOAT8_E4M3FN else None
+        self._cache_options |= dict(kv_dtype=kv_dtype, rollback_tokens=spec.rollback_tokens)
         self._client = client
         self._made = [shape_of(spec, layer) for layer in range(len(spec.layers))]
         self._shapes.seen = dict(enumerate(self._made))

@@ -16,6 +16,8 @@ from attnd.transformers._top_keys import TopKeys
 from attnd.wire._request import check_broadcast
 from attnd.wire._tensors import cut_scores, unbroadcast
 
+_HIDDEN = torch.finfo(torch.float16).min / 2  # A masked score stays below this, even with a bias.
+
 
 @dataclass
 class Scoring:
@@ -64,6 +66,42 @@ class Scoring:
         else:
             return 0
         return int((seen.cumsum(0) == 0).sum())
+
+    def widen(self, window: int, batch: int, q_len: int, kv_len: int) -> int:
+        """Lets the mask show keys that lie more than `window` behind their query, on such a layer.
+
+        As in DynamicCache, the pass has its own keys and the `window` before them. The band must
+        have no left side. Returns how many keys further back the band now reaches.
+        """
+        oldest = kv_len - q_len - window
+        firsts = self._first_keys(oldest, kv_len)
+        reach = int((torch.arange(kv_len - q_len, kv_len, device=firsts.device) - firsts).max())
+        if reach <= window:
+            return 0
+        self.band = replace(self.band, left=reach)
+        kept = torch.arange(kv_len) >= oldest
+        if self.dense is not None:
+            hidden = False if self.dense.dtype == torch.bool else -torch.inf
+            self.dense = torch.where(kept.to(self.dense.device), self.dense, hidden)
+        elif self.keys is not None:
+            self.keys = self.keys & kept
+        else:
+            self.keys = kept.expand(batch, -1)
+        return reach - window
+
+    def _first_keys(self, oldest: int, kv_len: int) -> torch.Tensor:
+        """Returns the first key from `oldest` on that the mask shows each query, or kv_len."""
+        if (pattern := self.pattern) is not None:
+            if pattern.ndim == 4:
+                return torch.where(pattern < oldest, kv_len, pattern).amin((2, 3))
+            firsts = pattern[..., 0].clamp(min=oldest)
+            return torch.where(firsts < pattern[..., 1], firsts, kv_len)
+        scores = self.bias if self.dense is None else self.dense  # A bias may include the mask.
+        if scores is None:
+            return torch.tensor(oldest)
+        scores = scores.expand(-1, -1, -1, kv_len)[..., oldest:]
+        visible = scores if scores.dtype == torch.bool else scores > _HIDDEN
+        return torch.where(visible.any(-1), oldest + visible.byte().argmax(-1), kv_len)
 
     def for_row(self, row: int, *, first_query: int, first_key: int) -> dict[str, Any]:
         """Returns the options of a request for one row, from the given query and key on."""

@@ -30,7 +30,8 @@ class StandIn(torch.Tensor):
         result = operator.decompose(*args, **(kwargs or {}))
         if result is not NotImplemented:
             return result
-        args, kwargs = _pytree.tree_map_only(StandIn, lambda x: x.materialize(), (args, kwargs))
+        with torch.overrides.enable_reentrant_dispatch():  # Building a mask may need torch.vmap.
+            args, kwargs = _pytree.tree_map_only(StandIn, lambda x: x.materialize(), (args, kwargs))
         return operator(*args, **(kwargs or {}))
 
     def __repr__(self) -> str:
