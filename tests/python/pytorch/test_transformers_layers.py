@@ -1,6 +1,7 @@
 """attnd.transformers with models whose layers differ, share K and V, or have other state too."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -184,6 +185,27 @@ def test_a_pass_that_fails_after_a_wrong_guess_can_be_repeated():
             model(**inputs, past_key_values=cache)
         ours = generate(model, inputs, tokens=2, past_key_values=cache)
     assert_same_generation(ours, generate(eager, inputs, tokens=2))
+
+
+def test_a_failure_in_a_layer_that_has_only_the_last_query_takes_back_the_whole_pass(cpu_client):
+    (eager, model), ids = pair("gemma4_text"), prompts(20)["input_ids"]
+    attend_many, steps_seen = cpu_client.attend_many, itertools.count()
+
+    def fail_in_the_last_layer(steps):
+        if next(steps_seen) == 3:
+            raise KeyboardInterrupt
+        return attend_many(steps)
+
+    with Cache(model.config) as cache:
+        model(ids[:, :8], past_key_values=cache)
+        with (
+            mock.patch.object(cpu_client, "attend_many", fail_in_the_last_layer),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            model(ids[:, 8:], past_key_values=cache, logits_to_keep=1)
+        assert cache.get_seq_length() == 8
+        logits = model(ids[:, 8:], past_key_values=cache, logits_to_keep=3).logits
+    assert_same_logits(logits, eager(ids).logits[:, -3:])
 
 
 def attention(*arguments, **keywords):

@@ -107,10 +107,11 @@ class Layer(cache_utils.DynamicLayer):
         beyond_window = 0
         if self.sliding_window and scoring.band.left is None:
             # As in DynamicCache, a window that the mask lacks limits only what later passes see.
-            if k.shape[2] - q.shape[1] < self.sliding_window:
-                scoring.band = dataclasses.replace(scoring.band, left=k.shape[2])
-            elif q.shape[1] > 1:
-                beyond_window = scoring.widen(self.sliding_window - 1, *q.shape[:2], k.shape[2])
+            past, length = k.past, k.shape[2]
+            if past < self.sliding_window:
+                scoring.band = dataclasses.replace(scoring.band, left=length)
+            elif length > past + 1:
+                beyond_window = scoring.widen(self.sliding_window - 1, past, q.shape, length)
         try:
             form = k.latent_form if k.latent_form is v.latent_form else None
             if self._index == 0 and k.shape[2] == new:
@@ -125,8 +126,7 @@ class Layer(cache_utils.DynamicLayer):
         except BaseException as error:
             if self._undoes:
                 # A layer that an earlier failure left behind stays behind.
-                past = k.shape[2] - q.shape[1]
-                self._rows.lengths = [min(own, past) for own in self._rows.lengths]
+                self._rows.lengths = [min(own, k.past) for own in self._rows.lengths]
             if beyond_window and isinstance(error, Error) and error.reason == "CACHE_KEYS_FREED":
                 cause = (
                     f"the mask reaches {beyond_window} keys beyond layer {self._index}'s window: "

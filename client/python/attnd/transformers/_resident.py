@@ -44,6 +44,11 @@ class Resident(StandIn):
         """[batch, kv_heads, tokens, d]"""
         return self._states[:, :, :0] if self.is_sent else self._states
 
+    @property
+    def past(self) -> int:
+        """The tokens before this pass. A layer that shares K may get only its last queries."""
+        return self.shape[2] - self._states.shape[2]
+
     def new_states(self) -> torch.Tensor:
         """Returns the new tokens, for a function that treats each token by itself."""
         if self.unsent.shape[2] == 0:  # The server has them already, as they were.

@@ -67,13 +67,14 @@ class Scoring:
             return 0
         return int((seen.cumsum(0) == 0).sum())
 
-    def widen(self, window: int, batch: int, q_len: int, kv_len: int) -> int:
-        """Lets the mask show keys that lie more than `window` behind their query, on such a layer.
+    def widen(self, window: int, past: int, q_shape: torch.Size, kv_len: int) -> int:
+        """Gives the band a left side, if the mask shows keys that a layer's `window` would hide.
 
-        As in DynamicCache, the pass has its own keys and the `window` before them. The band must
-        have no left side. Returns how many keys further back the band now reaches.
+        As in DynamicCache, the pass has its own keys, and the last `window` of the `past` ones.
+        Returns how many keys beyond the window the band now reaches.
         """
-        oldest = kv_len - q_len - window
+        batch, q_len = q_shape[:2]
+        oldest = past - window
         firsts = self._first_keys(oldest, kv_len)
         reach = int((torch.arange(kv_len - q_len, kv_len, device=firsts.device) - firsts).max())
         if reach <= window:
