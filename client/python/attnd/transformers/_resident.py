@@ -47,7 +47,7 @@ class Resident(StandIn):
     @property
     def past(self) -> int:
         """The tokens before this pass. A layer that shares K may get only its last queries."""
-        return self.shape[2] - self._states.shape[2]
+        return int(self.shape[2] - self._states.shape[2])
 
     def new_states(self) -> torch.Tensor:
         """Returns the new tokens, for a function that treats each token by itself."""
