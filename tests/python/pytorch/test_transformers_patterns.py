@@ -136,3 +136,19 @@ def test_a_model_may_read_a_mask_that_is_built_with_vmap(mode):
     with mode():
         mask = transformers.AttentionMaskInterface()["attnd"](**sizes)
         assert torch.equal(mask + 0, masking_utils.eager_mask(**sizes))
+
+
+def test_the_mask_of_the_last_queries_stays_a_rule():
+    mask = transformers.AttentionMaskInterface()["attnd"](
+        batch_size=2,
+        q_length=6,
+        kv_length=8,
+        q_offset=5,
+        kv_offset=3,
+        mask_function=masking_utils.sliding_window_causal_mask_function(4),
+        attention_mask=torch.arange(11) >= torch.tensor([[0], [8]]),
+    )
+    tail = mask[:, :, -2:, :]
+    assert mask.additive is tail.additive is None
+    assert torch.equal(tail.materialize(), mask.materialize()[:, :, -2:])
+    assert torch.equal(mask[:, :, 1:3, :], mask.materialize()[:, :, 1:3])

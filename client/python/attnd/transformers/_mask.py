@@ -72,6 +72,23 @@ class Mask:
 class EagerMask(Mask, StandIn):
     """The mask of a pass whose values can be read."""
 
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 gives its shared layers only the last queries. Their mask stays a rule."""
+        whole, q_len = slice(None), self.sizes[2]
+        match index:
+            case (slice() as rows, slice() as heads, slice() as queries, slice() as keys):
+                first, end, step = queries.indices(q_len)
+                is_tail = rows == heads == keys == whole and first < end == q_len and step == 1
+                if is_tail and first == 0:
+                    return self
+                is_packed = self.band is not None and self.band.sequence_ids is not None
+                if is_tail and self.additive is None and not is_packed:
+                    offset = self._arguments["q_offset"] + first
+                    return make_mask(
+                        **self._arguments | dict(q_length=end - first, q_offset=offset)
+                    )
+        return super().__getitem__(index)
+
 
 class TracedMask(Mask):
     """The mask of a pass that is recorded or transformed. It acts as a tensor, but is none.
