@@ -5,7 +5,7 @@ layers that look the same only run it. Whatever is unusual or wrong is left to t
 """
 
 from collections.abc import Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
@@ -21,6 +21,11 @@ from attnd.transformers._mask import Mask
 
 _REALS = {"scaling": "scale"} | {name: name for name in SHARED_KEYWORDS}
 _IN_THE_MASK = frozenset({"is_causal", "sliding_window", "deterministic"})
+
+
+class _Known(NamedTuple):
+    guards: Any
+    call: LayerCall
 
 
 def attend(ignored: Set[str], q: Any, k: Any, v: Any, mask: Mask, keywords: dict[str, Any]) -> Any:
@@ -40,19 +45,19 @@ def attend(ignored: Set[str], q: Any, k: Any, v: Any, mask: Mask, keywords: dict
         keywords = keywords | {"s_aux": None}  # Each layer has its own.
     form = client, len(tensors), *keywords.items()
     try:
-        guards, call = mask.local_calls.get(form, (None, None))
+        known = mask.local_calls.get(form)
     except TypeError:  # A keyword can't be hashed.
         return None
-    if call is None or not guards.check(*tensors):
+    if known is None or not known.guards.check(*tensors):
         if (call := _plan(client, tensors, mask, keywords, ignored)) is None:
             return None
         # In one quick call, these compare the types, layouts and devices of tensors, and the
         # dispatcher's state, such as autocast.
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        mask.local_calls[form] = guards, call
+        known = mask.local_calls[form] = _Known(guards, call)
     if sinks is not None:
         tensors[3] = sinks.float().contiguous()
-    return call.run(tensors)
+    return known.call.run(tensors)
 
 
 def _plan(

@@ -8,7 +8,6 @@ import torch
 from torch.utils import _pytree
 from transformers import masking_utils
 
-from attnd.local._layer_call import LayerCall
 from attnd.torch._calls import unsupported
 from attnd.torch._library import is_recorded
 from attnd.transformers._band import Band, find_band
@@ -34,7 +33,7 @@ class Mask:
     q_offset: int
     keys: torch.Tensor | None
     additive: torch.Tensor | None
-    local_calls: dict[object, tuple[Any, LayerCall]]
+    local_calls: dict[object, Any]
     _arguments: dict[str, Any]
     _visible: torch.Tensor | None
     _ranges: list[torch.Tensor | None]  # Empty until ranges() has looked.
