@@ -146,7 +146,8 @@ absl::Status Server::Wait() {
   reporter_.Flush(absl::ZeroDuration());
   rpc_->Drain(DeviceFailure().ok() ? cache_drain_time_ : absl::ZeroDuration(),
               std::max(shutdown_grace_ - 2 * RpcServer::kCloseTime, shutdown_grace_ / 2));
-  reporter_.Flush(std::min(kTimeForLastSpans, shutdown_grace_ / 8));
+  if (!reporter_.Flush(std::min(kTimeForLastSpans, shutdown_grace_ / 8)))
+    Log(LogLevel::kWarning, "the collector of traces did not take the last spans in time");
   return DeviceFailure();
 }
 

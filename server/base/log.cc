@@ -5,6 +5,7 @@
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <atomic>
+#include <cmath>
 #include <memory>
 
 #include "absl/strings/ascii.h"
@@ -88,7 +89,11 @@ std::string Quoted(std::string_view text) {
 
 std::string ValueOf(const LogField& field) {
   const auto* text = std::get_if<std::string>(&field.value);
-  return text != nullptr ? Quoted(*text) : absl::StrCat(std::get<double>(field.value));
+  if (text != nullptr) return Quoted(*text);
+  // A count keeps all its digits. Any other number keeps six.
+  const double number = std::get<double>(field.value);
+  const bool is_count = number == std::trunc(number) && std::abs(number) <= 0x1p53;
+  return is_count ? absl::StrCat(static_cast<int64_t>(number)) : absl::StrCat(number);
 }
 
 }  // namespace

@@ -48,8 +48,8 @@ void CallReporter::Report(EndedCall call, const std::string& caller,
   if (sampled && parent) exporter_->Add({*std::move(parent), RandomId(), caller, std::move(call)});
 }
 
-void CallReporter::Flush(absl::Duration patience) {
-  if (exporter_) exporter_->Flush(patience);
+bool CallReporter::Flush(absl::Duration patience) {
+  return !exporter_ || exporter_->Flush(patience);
 }
 
 bool CallReporter::Sample(std::optional<TraceContext>& parent) const {

@@ -39,7 +39,8 @@ class CallReporter {
   void Report(EndedCall call, const std::string& caller, std::optional<TraceContext> parent);
 
   // Has every span sent at once from now on. Waits until none is left, but for `patience` at most.
-  void Flush(absl::Duration patience);
+  // Returns whether none is left.
+  bool Flush(absl::Duration patience);
 
   const RecentCalls& recent() const { return recent_; }
 

@@ -37,14 +37,14 @@ void SpanExporter::Add(Span span) {
   metrics_.Count(SpanFate::kDropped, 1);
 }
 
-void SpanExporter::Flush(absl::Duration patience) {
+bool SpanExporter::Flush(absl::Duration patience) {
   const absl::MutexLock lock(&mutex_);
   flushing_ = true;
   const auto done = [this] {
     mutex_.AssertReaderHeld();
     return queue_.empty() && !sending_;
   };
-  mutex_.AwaitWithTimeout(absl::Condition(&done), patience);
+  return mutex_.AwaitWithTimeout(absl::Condition(&done), patience);
 }
 
 void SpanExporter::Run() {

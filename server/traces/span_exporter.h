@@ -31,7 +31,8 @@ class SpanExporter {
   void Add(Span span) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Has every span sent at once from now on. Waits until none is left, but for `patience` at most.
-  void Flush(absl::Duration patience) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Returns whether none is left.
+  bool Flush(absl::Duration patience) ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   void Run();

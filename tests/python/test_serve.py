@@ -84,6 +84,7 @@ def test_keywords_become_flags(tmp_path):
         (dict(store=""), Code.INVALID_ARGUMENT, "store: got ''"),
         (dict(store="a\0b"), Code.INVALID_ARGUMENT, "has no NUL"),
         (dict(start_timeout=0), Code.INVALID_ARGUMENT, "start_timeout: got 0"),
+        (dict(env={"A": 1}), Code.INVALID_ARGUMENT, "got 1, expected a text"),
         (dict(program="/no/attnd"), Code.INVALID_ARGUMENT, "program: got '/no/attnd'"),
     ],
 )

@@ -57,6 +57,9 @@ def serve(
         raise invalid(
             "start_timeout", repr(start_timeout), f"over 0 and at most {_MAX_START_SECONDS} seconds"
         )
+    for name, text in (env or {}).items():
+        if not isinstance(text, str | bytes | os.PathLike):
+            raise invalid(f"env[{name!r}]", repr(text), "a text")
     command = [_find_program(program)]
     for name, value in (_DEFAULT_FLAGS | flags).items():
         if value is not None:

@@ -145,6 +145,17 @@ def test_a_server_that_stops_sends_its_spans_but_does_not_wait_for_a_collector_t
             collector.awake.clear()
 
 
+def test_a_server_that_stops_warns_of_the_spans_that_it_could_not_send():
+    with collectors.HttpCollector() as collector:
+        collector.awake.clear()
+        with (
+            start_server(env=collector.variables(EXPORTER_OTLP_TIMEOUT=600_000)) as server,
+            attnd.Client(server.address) as client,
+        ):
+            client.create_cache(**SPEC).close()
+        assert "did not take the last spans" in server.log
+
+
 @pytest.mark.parametrize(
     ("sampler", "expected"),
     [

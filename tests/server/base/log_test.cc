@@ -22,5 +22,11 @@ TEST(Log, AClientsTextStaysInItsFieldAsJson) {
             R"("caller":"a\" code=\"OK\\x0a\\x1b[2J\\\\xff{}%s","seconds":0.25})");
 }
 
+TEST(Log, ACountKeepsAllItsDigits) {
+  const LogField fields[] = {{"bytes", 1572864.0}, {"flops", 1e30}};
+  EXPECT_EQ(FormatLogLine({absl::UnixEpoch(), LogLevel::kInfo, "call", fields}, LogFormat::kText),
+            "1970-01-01T00:00:00.000Z info call bytes=1572864 flops=1e+30");
+}
+
 }  // namespace
 }  // namespace attnd::test

@@ -52,7 +52,7 @@ def find(path: str | os.PathLike[str] | None) -> str:
     """Returns the library's path: that of the wheel attnd-server, or else of the PATH's attnd."""
     if path is not None:
         if not Path(path).is_file():
-            raise invalid("library", repr(os.fspath(path)), f"the path of {_FILE}")
+            raise invalid("library", f"{os.fspath(path)!r}, which is no file", f"the path of {_FILE}")
         return str(Path(path).resolve())
     package = importlib.util.find_spec("attnd_server")
     if package and package.origin:
