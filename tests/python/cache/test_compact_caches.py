@@ -201,3 +201,11 @@ def test_bad_steps_are_named(cpu_client):
         with fails(match="k.dtype: got float8_e4m3fn, expected the cache's float32"):
             cache.attend(0, q, k.astype(ml_dtypes.float8_e4m3fn))
         assert cache.info().lengths == [0]
+
+
+def test_a_batch_that_gives_v_to_a_latent_cache_changes_no_cache(cpu_client):
+    spec, x = dict(layers=1, kv_heads=1, head_dim=16, dtype="float32"), np.ones((3, 1, 1, 16), "f4")
+    rows = [cpu_client.create_cache(**spec, value_in_key=row == 1) for row in range(3)]
+    with fails(match="v: got a tensor"):
+        cpu_client.attend_batch(rows, 0, x, x, x)
+    assert [list(cache.info().lengths) for cache in rows] == [[0]] * 3

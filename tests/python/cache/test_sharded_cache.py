@@ -112,6 +112,16 @@ def test_an_empty_context_gives_only_the_sinks(clients):
     assert (result.lse.ravel().tolist(), result.out.any()) == (SINKS, False)
 
 
+@pytest.mark.parametrize("window", [(5, None), (None, 0), None])
+def test_a_layers_sink_tokens_come_only_with_its_window(clients, window):
+    spec = SPEC | dict(window=20, sink_tokens=4)
+    with (
+        attnd.ShardedCache(clients, shard_tokens=20, **spec) as sharded,
+        clients[0].create_cache(**spec) as whole,
+    ):
+        assert_close(*(cache.attend(0, Q, K, V, window=window) for cache in (sharded, whole)))
+
+
 def test_the_shards_are_asked_side_by_side(api, proxied):
     clients, proxies = proxied
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -152,7 +152,7 @@ def test_a_server_that_stops_warns_of_the_spans_that_it_could_not_send():
             start_server(env=collector.variables(EXPORTER_OTLP_TIMEOUT=600_000)) as server,
             attnd.Client(server.address) as client,
         ):
-            client.create_cache(**SPEC).close()
+            client.create_cache(**SPEC).release()
         assert "did not take the last spans" in server.log
 
 

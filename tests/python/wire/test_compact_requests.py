@@ -126,7 +126,8 @@ Q, K, V = random_qkv(FP8)
         (dict(value_dim=8), "v: got a tensor, expected None with value_dim"),
         (dict(v=None, value_dim=65), "value_dim: got 65, expected 1 to 64"),
         (dict(v=None, value_dim=8, v_scale=2), "v_scale: got some"),
-        (dict(v=None), "v: got NoneType"),
+        (dict(v=None), "v: got NoneType.* or else value_dim"),
+        (dict(q=np.zeros((1, 1, 1, 8), ml_dtypes.float8_e5m2)), "expected float8_e4m3fn"),
     ],
 )
 def test_a_bad_request_is_named(cpu_client, changes, cause):

@@ -17,7 +17,7 @@ import numpy as np
 from attnd._deadline import Deadline
 from attnd._errors import Error, invalid
 from attnd._result import BatchResult, Result
-from attnd.cache import _batches, _pending, _steps
+from attnd.cache import _batches, _pending, _spec, _steps
 from attnd.cache._cache_state import CacheState
 from attnd.cache._owner import Owner
 from attnd.cache._pending import PendingStep
@@ -65,6 +65,8 @@ class BatchStep:
                 if (shape := cache.forms[layer].shape) != forms.shape:
                     got, expected = (f"[kv_heads, d, dv] {list(x)}" for x in (shape, forms.shape))
                     raise invalid(f"caches[{row}]", got, f"the first cache's {expected}")
+                value_in_key = cache.forms[layer].value_in_key
+                _spec.check_step(shape, *tensors, len(caches), value_in_key=value_in_key)
         if self._request.tokens and len(set(caches)) < len(caches):
             raise invalid("caches", "one cache twice", "each once in a step that appends")
         self._positions: list[int | None] = [None] * len(caches)

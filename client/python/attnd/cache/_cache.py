@@ -113,8 +113,8 @@ class BlockingCalls(_Handle[_StoreT]):
             timeout: Seconds for the whole call, retries included. Defaults to the client's.
             **options: Those of Client.attention(), as if k and v were the whole layer, but for
                 cu_seqlens. `causal` defaults to True. The layer's window applies unless `window`
-                has a left side, and its sink tokens unless `sink_tokens` is positive. `position`
-                is the length that the layer must have before the call.
+                has a left side. Its sink tokens come with it, unless `sink_tokens` is positive.
+                `position` is the length that the layer must have before the call.
         """
         return run(self._store.attend(layer, q, k, v, options, self._deadline(timeout)))
 

@@ -124,9 +124,10 @@ def parts(
     k_offset = _one("k_offset", options, default=0)
     common = dict(options)
     common["q_offset"] = _one("q_offset", options, default=k_offset + total - q_len)
-    # A shard's layer counts only its own sink tokens, but this option counts positions in the whole
-    # context.
-    common["sink_tokens"] = options.get("sink_tokens") or layer.sink_tokens
+    if not _options.encode(dict(window=options.get("window")), 1, 1).window.HasField("left"):
+        # The layer's window applies, with its sink tokens. A shard's layer counts only its own, but
+        # this option counts positions in the whole context.
+        common["sink_tokens"] = options.get("sink_tokens") or layer.sink_tokens
     scores = {name: options[name] for name in _roles.OF_SCORES if options.get(name) is not None}
     for name, value in scores.items():
         _request.check_broadcast(name, _tensors.shape_of(name, value), [1, heads, q_len, total])

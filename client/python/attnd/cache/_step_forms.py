@@ -21,7 +21,7 @@ class StepForms:
 
     def __init__(self, shape: _spec.LayerShape, value_in_key: bool, cuda_ipc: bool) -> None:
         self.shape = shape
-        self._value_in_key = value_in_key
+        self.value_in_key = value_in_key
         self._cuda_ipc = cuda_ipc
         self._known = Forms()
 
@@ -43,7 +43,7 @@ class StepForms:
         options: Mapping[str, Any],
     ) -> WireRequest:
         _options.check_names(options, _options.StepOptions)
-        tensors = _spec.check_step(self.shape, q, k, v, rows, value_in_key=self._value_in_key)
+        tensors = _spec.check_step(self.shape, q, k, v, rows, value_in_key=self.value_in_key)
         q_len, heads = (0, self.shape.kv_heads) if q is None else q.shape[1:3]
         out_shape = (rows, q_len, heads, self.shape.value_dim)
         options = {"causal": True, **options}

@@ -8,7 +8,7 @@ import heapq
 import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +75,9 @@ def check_shapes(tensors: Mapping[str, Any], options: Mapping[str, Any]) -> tupl
     ragged = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
     q, k = (check_rank(name, tensors[name], ragged=ragged) for name in "qk")
     if options.get("value_dim") is None:
-        value_dim = check_rank("v", cast("Array", tensors.get("v")), ragged=ragged)[-1]
+        if tensors.get("v") is None:
+            raise invalid("v", "NoneType", "a NumPy array or a PyTorch tensor, or else value_dim")
+        value_dim = check_rank("v", tensors["v"], ragged=ragged)[-1]
     elif "v" not in tensors:
         value_dim = _options.bounded("value_dim", options["value_dim"], 1, k[-1])
     else:

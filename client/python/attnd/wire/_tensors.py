@@ -82,6 +82,8 @@ def spec_of(name: str, value: Array) -> Spec:
     dtype = value.dtype.type if isinstance(value, np.ndarray) else value.dtype
     if name in ("q", "k", "v") and _name_of(dtype) == FP8:
         return Spec(ANY[FP8], shape)
+    if name in ("q", "k", "v") and _name_of(dtype).startswith("float8"):
+        raise invalid(f"{name}.dtype", _name_of(dtype), f"{FP8}, which is attnd's only FP8")
     if wanted is None:
         return Spec(wire_dtype(f"{name}.dtype", dtype, FLOATS), shape)
     if (got := _name_of(dtype)) != wanted:
