@@ -1,16 +1,20 @@
 """Models of transformers on attnd.Local."""
 
 import copy
+import pickle
+import weakref
 
 import pytest
 
 from drop_ins import is_unsupported, randn, record_calls
 from in_process import assert_same_bits, need, pretend_to_capture
 from oracle import torch
+from support import fails
 from tiny_models import generate, pair, prompts, transformers
 
 # isort: split
 import attnd.transformers
+from attnd.local._library import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")
 
@@ -90,6 +94,73 @@ def test_a_planned_layer_hides_no_later_option():
     for name in "output_attentions", "unknown":
         with is_unsupported(name):
             attend(None, *qkv, mask, **{name: True})
+
+
+def a_layer():
+    """Returns the attention function, q, k, v and a causal mask."""
+    mask = transformers.AttentionMaskInterface()["attnd"](batch_size=1, q_length=4, kv_length=4)
+    return transformers.AttentionInterface()["attnd"], *randn(*[(1, 2, 4, 8)] * 3), mask
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [dict(position_bias=torch.eye(4)), dict(sinks=torch.ones(2, 1, 1)), dict(scaling=2)],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_a_keyword_that_attnd_knows_counts_even_if_it_is_listed_as_ignored(local, keywords):
+    attnd.transformers.register(local, ignore=list(keywords))
+    attend, *inputs = a_layer()
+    expected = attend(None, *inputs, **keywords)
+    with torch.no_grad():
+        assert_same_bits(attend(None, *inputs, **keywords), expected)
+
+
+@pytest.mark.parametrize("sinks", [torch.ones(1, 2, 1, 1), torch.ones(2, dtype=torch.bool)])
+@torch.no_grad()
+def test_a_pass_without_gradients_refuses_the_same_sinks(sinks):
+    attend, *inputs = a_layer()
+    with fails(match="sinks"):
+        attend(None, *inputs, s_aux=sinks)
+
+
+@torch.no_grad()
+def test_a_mask_that_has_been_used_can_be_copied_and_pickled():
+    attend, *qkv, mask = a_layer()
+    expected = attend(None, *qkv, mask)
+    twin = copy.deepcopy(mask)
+    assert_same_bits(attend(None, *qkv, twin), expected)
+    assert mask.additive is twin.additive is None
+    twin[..., 0] = -1
+    assert torch.equal(copy.deepcopy(twin), twin)
+    assert_close(attend(None, *qkv, pickle.loads(pickle.dumps(mask)))[0], expected[0])
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo", "ignore:Graph break")
+@torch.no_grad()
+def test_torch_compile_frees_no_scratch_before_the_kernel_has_run(monkeypatch):
+    attend, *inputs = a_layer()
+    # torch.compile leaves such a function alone, but compiles those that it calls.
+    skipped = torch.compiler.disable(attend.func, recursive=False)
+    expected, scratch, run = attend(None, *inputs), [], Plan.run
+
+    def backend(graph, _):
+        def watched(*inputs):
+            results = graph(*inputs)
+            scratch.extend(
+                weakref.ref(x) for x in results if getattr(x, "dtype", None) == torch.uint8
+            )
+            return results
+
+        return watched
+
+    def checked(*arguments):
+        assert [x() is not None for x in scratch] == [True]
+        return run(*arguments)
+
+    monkeypatch.setattr(Plan, "run", torch.compiler.disable(checked))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: skipped(frozenset(), None, *inputs), backend=backend)
+    assert_same_bits(compiled(), expected)
 
 
 def test_attnds_own_cache_needs_a_server():

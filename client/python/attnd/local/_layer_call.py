@@ -61,7 +61,9 @@ class LayerCall:
             data = plan.pack(*map(core.TensorBase.data_ptr, tensors), out.data_ptr(), lse)
             has_run = plan.run(data, lse + self._lse_bytes, plan.scratch_bytes, stream, 0)
         finally:
-            if gpu is not None:
+            if gpu is None:
+                del memory  # torch.compile would free it at its last use, which is before the run.
+            else:
                 core._cuda_cudaCachingAllocator_raw_delete(lse)
         return out if has_run else None
 

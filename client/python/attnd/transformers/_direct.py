@@ -21,6 +21,8 @@ from attnd.transformers._mask import Mask
 
 _REALS = {"scaling": "scale"} | {name: name for name in SHARED_KEYWORDS}
 _IN_THE_MASK = frozenset({"is_causal", "sliding_window", "deterministic"})
+# The operator uses these even if register() was told to ignore them.
+_NEVER_IGNORED = frozenset({*_REALS, "sinks", "position_bias", "cu_seq_lens_q", "cu_seq_lens_k"})
 
 
 class _Known(NamedTuple):
@@ -63,12 +65,13 @@ def attend(ignored: Set[str], q: Any, k: Any, v: Any, mask: Mask, keywords: dict
 def _plan(
     local: Local, tensors: list[Any], mask: Mask, keywords: dict[str, Any], ignored: Set[str]
 ) -> LayerCall | None:
-    q, k, v = tensors[:3]
+    q, k, v, *sinks = tensors
     if (
         torch._C._is_any_autocast_enabled()
         or not are_plain(tensors)
         or any(x.is_neg() or x.device != q.device for x in tensors)
         or not (q.ndim == k.ndim == v.ndim == 4)
+        or (sinks and not (sinks[0].is_floating_point() and sinks[0].shape == q.shape[1:2]))
     ):
         return None
     batch, q_len, kv_len, band = len(q), q.shape[2], k.shape[2], mask.band
@@ -99,4 +102,4 @@ def _changes_nothing(name: str, value: object, ignored: Set[str], *, may_pack: b
         return not may_pack
     if name in ("dropout", "output_attentions"):
         return type(value) in (bool, int, float) and not value
-    return name in ignored
+    return name in ignored and name not in _NEVER_IGNORED

@@ -1,5 +1,6 @@
 """The mask function: it describes a mask, and builds it only for a model that reads it."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any, Self
@@ -87,6 +88,16 @@ class EagerMask(Mask, StandIn):
                         **self._arguments | dict(q_length=end - first, q_offset=offset)
                     )
         return super().__getitem__(index)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The copy of a rule is a rule too, and has none of the original's plans."""
+        if self.additive is None:
+            return make_mask(**self._arguments)
+        return copy.deepcopy(self.additive, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles the dense mask, since neither a rule's function nor a plan can be pickled."""
+        return self.materialize().__reduce_ex__(protocol)
 
 
 class TracedMask(Mask):
