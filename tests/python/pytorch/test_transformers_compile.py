@@ -7,6 +7,7 @@ from oracle import torch
 from tiny_models import WINDOW, assert_same_logits, pair, prompts, transformers
 
 # isort: split
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 
 import attnd.transformers
@@ -141,6 +142,20 @@ def test_a_traced_mask_is_built_only_when_it_is_read_and_may_then_be_changed(cal
     expected = Layers()(x + 1)
     torch.testing.assert_close(traced(x + 1), expected, rtol=0, atol=0)
     assert [call.extra_bytes for call in calls[-2:]] == [0, 4 * 5 * 5]
+
+
+def test_checkpointed_layers_compile_whole_with_a_mask_that_is_no_band():
+    make = transformers.AttentionMaskInterface()["attnd"]
+
+    def every_other_key(batch, head, query, key):
+        return (query - key) % 2 == 0
+
+    def layer(x):
+        mask = make(batch_size=1, q_length=5, kv_length=5, mask_function=every_other_key)
+        return checkpoint(lambda x: attend(x, mask), x, use_reentrant=False).sin().sum()
+
+    x = randn((1, 2, 5, 8))[0].requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (whole(layer), layer)))
 
 
 def test_a_traced_mask_computes_as_the_eager_one_does():

@@ -212,6 +212,8 @@ def make_mask(
         allow_is_causal_skip=False,
         allow_is_bidirectional_skip=False,
     )
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() and mask.band is None:
+        mask.visible()  # torch.compile would not let a checkpointed layer store it in the mask.
     return mask
 
 
