@@ -156,7 +156,7 @@ def _heads_first_forward(
     """Takes [batch, heads, length, d]."""
     lengths = q.shape[2], k.shape[2]
     qkv = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    others = None, None, *lengths, dropout_p, is_causal, return_debug_mask
+    others: tuple[Any, ...] = None, None, *lengths, dropout_p, is_causal, return_debug_mask
     out, lse, *rest = _forward(local, *qkv, *others, **keywords)
     return _laid_out_as(q, out.transpose(1, 2)), lse, None, None, *lengths, *rest
 
