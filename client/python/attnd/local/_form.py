@@ -109,7 +109,7 @@ class Form:
             scratch = self._memory.scratch(size)
             has_run = plan.run(data, address(scratch), size, stream, seed)
             assert has_run
-        del scratch  # torch.compile may free it at its last use, which is before the run.
+        del scratch, tensors  # torch.compile may free them at their last use, before the run.
         if self._has_indices:
             plan.check_indices(results.pop().tolist())
         return results

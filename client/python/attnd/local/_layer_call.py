@@ -62,7 +62,8 @@ class LayerCall:
             has_run = plan.run(data, lse + self._lse_bytes, plan.scratch_bytes, stream, 0)
         finally:
             if gpu is None:
-                del memory  # torch.compile would free it at its last use, which is before the run.
+                # torch.compile would free these at their last use, which is before the run.
+                del memory, tensors
             else:
                 core._cuda_cudaCachingAllocator_raw_delete(lse)
         return out if has_run else None
