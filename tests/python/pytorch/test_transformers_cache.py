@@ -261,14 +261,15 @@ def stop_between_layers(model, *arguments):
 def test_a_pass_that_stopped_between_layers_is_noticed_even_after_another_failure(cpu_client):
     model, inputs = pair("llama")[1], prompts(12)
     with Cache(model.config) as cache:
-        stop_between_layers(model, cache, inputs, 0, 8)
+        feed(model, cache, inputs, 0, 6)
+        stop_between_layers(model, cache, inputs, 6, 8)
         with lost_answer(cpu_client, step=0):
             feed(model, cache, inputs, 8, 12)
-        with fails(grpc.StatusCode.FAILED_PRECONDITION, r"crop\(-12\) to keep the 0 tokens"):
+        with fails(grpc.StatusCode.FAILED_PRECONDITION, r"crop\(-6\) to keep the 6 tokens"):
             feed(model, cache, inputs, 8, 12)
-        cache.crop(-12)
-        logits = feed(model, cache, inputs, 0, 12)
-    assert_same_logits(logits, expected_logits("llama", inputs, 0, 12))
+        cache.crop(-6)
+        logits = feed(model, cache, inputs, 6, 12)
+    assert_same_logits(logits, expected_logits("llama", inputs, 6, 12))
 
 
 def test_a_pass_that_stopped_between_layers_is_noticed_while_a_window_can_go_back():

@@ -52,7 +52,8 @@ def find(path: str | os.PathLike[str] | None) -> str:
     """Returns the library's path: that of the wheel attnd-server, or else of the PATH's attnd."""
     if path is not None:
         if not Path(path).is_file():
-            raise invalid("library", f"{os.fspath(path)!r}, which is no file", f"the path of {_FILE}")
+            got = f"{os.fspath(path)!r}, which is no file"
+            raise invalid("library", got, f"the path of {_FILE}")
         return str(Path(path).resolve())
     package = importlib.util.find_spec("attnd_server")
     if package and package.origin:

@@ -58,9 +58,8 @@ class Layer(cache_utils.DynamicLayer):
     ) -> tuple[Resident, Resident]:
         _calls.refuse_gradients(NO_GRADIENTS, key=key_states, value=value_states)
         length, first = self.get_seq_length(), self._rows.lengths[0]
-        if self._index > 0:
-            behind = length + key_states.shape[2] != first
-        else:
+        behind = self._index > 0 and length + key_states.shape[2] != first
+        if self._index == 0 and self._rows.has_window():
             # One more append could free the keys that a window needs to go back. A layer that is
             # empty may be unused, and going back to it needs no keys.
             length = min(filter(None, self._rows.lengths), default=0)

@@ -128,6 +128,9 @@ class Rows:
         self._made = [shape_of(spec, layer) for layer in range(len(spec.layers))]
         self._shapes.seen = dict(enumerate(self._made))
 
+    def has_window(self) -> bool:
+        return any(window is not None for window in self._windows)
+
     def release(self) -> None:
         self.lengths = [0] * len(self.lengths)
         self.mid_step = False
