@@ -147,8 +147,7 @@ def test_the_kernels_have_machine_code_for_every_architecture(unpacked):
     server = unpacked / "bin/attnd"
     if b"built without CUDA" in server.read_bytes():
         pytest.skip("the packages were built without CUDA")
-    cuobjdump = shutil.which("cuobjdump") or "/usr/local/cuda/bin/cuobjdump"
-    listing = subprocess.check_output([cuobjdump, "--list-elf", server], text=True)
+    listing = subprocess.check_output(["cuobjdump", "--list-elf", server], text=True)
     files = [listing.count(f".sm_{number}.") for number in (80, 90, 100, 120)]
     assert files[0] > 0
     assert files == [files[0]] * 4  # No portable source file lacks one of them.
