@@ -19,9 +19,7 @@ PROMPTS = [
     "Here is how to bake bread:",
 ]
 RELEASE = "1d2968c"
-# These files are the release's. Its pages lie elsewhere today.
-TEXTS = ["LICENSE", "README.md", *(f"docs/{x}.md" for x in ("architecture", "kernels", "server"))]
-PASSAGES, PASSAGE_TOKENS = 13, 1024
+PASSAGES, PASSAGE_TOKENS = 53, 1024
 torch.set_num_threads(1)  # Its spinning threads would starve the server.
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # All releases take that name.
@@ -79,7 +77,11 @@ def test_greedy_tokens_are_those_of_eager_attention(generate, resident):
 
 
 def test_an_fp8_cache_keeps_the_perplexity_within_a_percent_of_bfloat16s(monkeypatch):
-    """Single passages rise by more. So this takes many, from texts that never change."""
+    """One passage's rise varies by half a percent. So this takes all of the release's manual."""
+
+    def git(*arguments):
+        root = Path(__file__).parents[2]
+        return subprocess.check_output(["git", *arguments], cwd=root, text=True)
 
     def linear(layer, x):  # It rounds as a GPU does. Most CPUs are slow at products in bfloat16.
         return torch.nn.functional.linear(x.float(), layer.weight.float()).bfloat16()
@@ -89,8 +91,10 @@ def test_an_fp8_cache_keeps_the_perplexity_within_a_percent_of_bfloat16s(monkeyp
     model = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.bfloat16, attn_implementation="attnd"
     )
-    command = ["git", "show", *(f"{RELEASE}:{path}" for path in TEXTS)]
-    text = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
+    pages = [
+        x for x in git("ls-tree", "--name-only", RELEASE, "docs/").split() if x.endswith(".md")
+    ]
+    text = git("show", *(f"{RELEASE}:{path}" for path in ["LICENSE", "README.md", *pages]))
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
     passages = ids[: PASSAGES * PASSAGE_TOKENS].view(PASSAGES, 1, PASSAGE_TOKENS)
 
