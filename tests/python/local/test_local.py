@@ -18,6 +18,10 @@ from in_process import assert_same_bits, both_passes, draw, need
 from oracle import torch
 from support import fails, random_qkv
 
+# isort: split
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit import _trace  # Recent releases no longer list trace().
+
 
 @pytest.mark.parametrize("seed", range(80))
 def test_any_call_has_the_bits_of_a_servers(local, client, device, seed):
@@ -144,6 +148,32 @@ def test_a_forked_child_gets_threads_of_its_own(local):
     child.start()
     child.join(support.PATIENCE_SECONDS)
     assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: make_fx(f, pre_dispatch=True)(x),
+        lambda f, x: torch.export.export(
+            type("M", (torch.nn.Module,), {"forward": staticmethod(f)})(), (x,)
+        ),
+        _trace.trace,
+        lambda f, x: torch.func.functionalize(f)(x),
+        lambda f, x: torch.vmap(f)(x[None]),
+    ],
+)
+def test_a_tracer_is_refused_since_it_would_miss_the_kernels(local, trace):
+    def attend(x):
+        return local.attention(x, x, x).out
+
+    (x,) = randn((1, 4, 2, 8))
+    expected = attend(x)  # Its plan is known from now on.
+    with fails(grpc.StatusCode.UNIMPLEMENTED, "traces or transforms.*drop-ins"):
+        trace(attend, x)
+    with torch.device("cpu"):  # This sets a mode too, but records nothing.
+        assert torch.equal(attend(x), expected)
 
 
 def test_it_needs_no_pytorch():

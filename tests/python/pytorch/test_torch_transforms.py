@@ -30,11 +30,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "igno
 X, Y = randn((2, 6, 6, 4), (2, 6, 6, 4))
 
 
-@pytest.fixture(autouse=True)
-def calls(cpu_client):
-    attnd.torch.set_client(cpu_client)
+@pytest.fixture(autouse=True, params=["cpu_client", "local"])
+def calls(request):
+    client = request.getfixturevalue(request.param)
+    attnd.torch.set_client(client)
     torch.compiler.reset()
-    yield record_calls(cpu_client)
+    yield record_calls(client)
     attnd.torch.set_client(None)
 
 

@@ -6,11 +6,13 @@ import os
 import weakref
 from typing import Any, Self, Unpack, cast
 
+import numpy as np
+
 from attnd._result import ArrayT, Gradients, Result
 from attnd.local import _library
 from attnd.local._arguments import divide
 from attnd.local._form import Form
-from attnd.local._memory import memory_of
+from attnd.local._memory import memory_of, refuse_tracers
 from attnd.wire import _options
 from attnd.wire._options import BackwardOptions, Options
 from attnd.wire._tensors import Array, shape_of
@@ -91,6 +93,8 @@ class Local:
 
     def _form(self, tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Form, int]:
         """Returns the call's form and its seed. It adds the other inputs to `tensors`."""
+        if not isinstance(tensors["q"], np.ndarray):
+            refuse_tracers()
         key, seed = divide(tensors, options)
         try:
             form = self._forms.get(key)

@@ -28,6 +28,25 @@ def refuse_capture(name: str, got: str, expected: str) -> None:
         )
 
 
+def refuse_tracers() -> None:
+    """Raises while PyTorch records or transforms a call, since it would leave out the kernels."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    core = torch._C
+    # make_fx and torch.export set a mode, and asking for those is quick.
+    has_mode = core._len_torch_dispatch_stack() or core._is_torch_function_mode_enabled()
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor") if has_mode else None
+    if (
+        core._is_tracing()
+        or core._are_functorch_transforms_active()
+        or (proxies is not None and proxies.get_proxy_mode() is not None)
+    ):
+        raise unimplemented(
+            "Local: got a call that PyTorch traces or transforms, expected a plain one. "
+            "Use the drop-ins of attnd.torch, with set_client(attnd.Local())"
+        )
+
+
 def is_on_gpu(value: object) -> bool:
     return getattr(value, "is_cuda", False) is True
 
