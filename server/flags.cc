@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "server/base/address.h"
+#include "server/worker/open_backends.h"
 
 namespace attnd {
 namespace {
@@ -50,6 +51,11 @@ Syntax<std::string> Address(bool allow_unix) {
 Syntax<std::string> StoreUrl() {
   return {"URL", "file:DIR, or s3://BUCKET/PREFIX in letters, digits and \"-_./\"",
           [](const std::string& text) { return If(ObjectStore::IsUrl(text), text); }};
+}
+
+Syntax<std::string> Devices() {
+  return {"DEVICES", kDeviceSyntax,
+          [](const std::string& text) { return If(NamesDevices(text), text); }};
 }
 
 Syntax<int> Count(int most) {
@@ -175,7 +181,7 @@ std::variant<Flags, int> ParseFlags(int argc, const char* const* argv) {
       "The status page, /metrics, /healthz and /readyz. Default: 127.0.0.1:9464");
   Add(app, "--advertise-address", rpc.advertise_address, Address(/*allow_unix=*/true),
       "Where clients reach this replica's caches. Default: --listen, unless that is a wildcard");
-  Add(app, "--device", flags.device, Text("DEVICES"),
+  Add(app, "--device", flags.device, Devices(),
       "auto, cpu, cuda, or a list such as cuda:0,1. Default: auto");
   Add(app, "--max-queue-bytes", backend.memory_bytes, Size(4096, kMaxTensorBytes),
       "Memory for admitted requests, on each device. Default: a quarter of the device's");

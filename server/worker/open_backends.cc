@@ -65,7 +65,29 @@ int CountGpus(const BackendOptions& options) {
   return count;
 }
 
+// Returns how often a list names the CPU, or 0 if it names anything else.
+int CpusIn(const std::string& devices) {
+  const std::vector<absl::string_view> names = absl::StrSplit(devices, ',');
+  const auto count = static_cast<int>(names.size());
+  return std::ranges::count(names, "cpu") == count ? count : 0;
+}
+
+// Returns the GPUs of a list, or none if it names anything else.
+std::vector<int> GpusIn(const std::string& devices) {
+  std::vector<int> indices;
+  for (absl::string_view name : absl::StrSplit(devices, ',')) {
+    const bool is_gpu = absl::ConsumePrefix(&name, "cuda:") || !indices.empty();
+    if (!is_gpu || !absl::SimpleAtoi(name, &indices.emplace_back()) || indices.back() < 0)
+      return {};
+  }
+  return indices;
+}
+
 }  // namespace
+
+bool NamesDevices(const std::string& text) {
+  return text == "auto" || text == "cuda" || CpusIn(text) > 0 || !GpusIn(text).empty();
+}
 
 absl::StatusOr<Backends> OpenBackends(const std::string& devices, BackendOptions options,
                                       int* unusable_gpus) {
@@ -88,18 +110,11 @@ absl::StatusOr<Backends> OpenBackends(const std::string& devices, BackendOptions
     return OpenCpus(1, options);
   }
 
-  const std::vector<absl::string_view> names = absl::StrSplit(devices, ',');
-  if (std::ranges::count(names, "cpu") == std::ssize(names)) {
-    return OpenCpus(static_cast<int>(names.size()), options);
-  }
-  std::vector<int> indices;
-  for (absl::string_view name : names) {
-    const bool is_gpu = absl::ConsumePrefix(&name, "cuda:") || !indices.empty();
-    if (!is_gpu || !absl::SimpleAtoi(name, &indices.emplace_back()) || indices.back() < 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--device: got \"", absl::CHexEscape(devices),
-                       "\", expected auto, cpu, cuda, or a list such as cuda:0,1 or cpu,cpu"));
-    }
+  if (const int cpus = CpusIn(devices); cpus > 0) return OpenCpus(cpus, options);
+  const std::vector<int> indices = GpusIn(devices);
+  if (indices.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat("--device: got \"", absl::CHexEscape(devices),
+                                                   "\", expected ", kDeviceSyntax));
   }
   Backends backends;
   for (const int index : indices) {

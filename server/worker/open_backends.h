@@ -10,6 +10,12 @@
 
 namespace attnd {
 
+inline constexpr const char* kDeviceSyntax =
+    "auto, cpu, cuda, or a list such as cuda:0,1 or cpu,cpu";
+
+// Returns whether OpenBackends() can read `text`. The devices need not exist.
+bool NamesDevices(const std::string& text);
+
 // `devices` is one of:
 //   auto          Every usable GPU. Where there is none, the CPU, and the log says why.
 //   cuda          Every usable GPU. Where there is none, an error.

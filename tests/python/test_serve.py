@@ -80,6 +80,7 @@ def test_keywords_become_flags(tmp_path):
     [
         (dict(cash_bytes=1), Code.INVALID_ARGUMENT, "not expected: --cash-bytes=1"),
         (dict(cache_bytes="lots"), Code.INVALID_ARGUMENT, 'got "lots", expected a whole size'),
+        (dict(device="gpu"), Code.INVALID_ARGUMENT, 'got "gpu", expected auto, cpu, cuda'),
         (dict(token_file=Path("/no/tokens")), Code.FAILED_PRECONDITION, "/no/tokens"),
         (dict(store=""), Code.INVALID_ARGUMENT, "store: got ''"),
         (dict(store="a\0b"), Code.INVALID_ARGUMENT, "has no NUL"),
