@@ -249,6 +249,7 @@ void Call::RecordRequest(const absl::Status& status, const RequestStats* stats,
 }
 
 void Call::Report(const absl::Status& status, const Session* session) {
+  if (session != nullptr && session->is_lane()) return;  // Its stream is reported.
   const absl::Time now = environment_.clock.Now();
   EndedCall call = {.method = method_.name,
                     .request_id = session != nullptr ? session->request_id() : request_id_,
@@ -262,7 +263,6 @@ void Call::Report(const absl::Status& status, const Session* session) {
     if (!session->stats().device.empty()) call.stats = session->stats();
     call.failed_rows = static_cast<int>(
         std::ranges::count_if(session->parts(), [](const auto& part) { return !part.ok(); }));
-    if (!call.stats && call.failed_rows == 0) return;  // It is a lane, and its stream is reported.
   }
   environment_.reporter.Report(std::move(call), caller_.name,
                                batch_parent_ ? batch_parent_ : parent_);

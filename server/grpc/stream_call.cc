@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "server/base/refusal.h"
 #include "server/grpc/call.h"
 #include "server/session/stream_session.h"
 
@@ -38,6 +39,10 @@ class AttendStreamCall final : public Call {
     if (!writing_ && !paused_ && session_->NextReply(reply_)) Write();
     status_ = session_->Poll();
     if (!status_) return;
+    // The lanes share the stream's deadline, and one of them may notice it first.
+    if (ReasonOf(*status_) == reason::kLaneLost.name && absl::IsDeadlineExceeded(ClientGone())) {
+      status_ = ClientGone();
+    }
     give_up_at_ = environment_.clock.Now() + environment_.limits.stall_timeout;
     // A read also ends when the client goes away. Only sending the status tells that from a client
     // that closed its side too early.
@@ -106,7 +111,7 @@ class AttendStreamCall final : public Call {
     CancelTimer();
     if (paused_) pause_.Cancel();
     stream_.Finish(ToGrpc(*status_), FinishTag([this](bool sent) {
-                     if (may_be_gone_) Record(sent ? *status_ : ClientGone());
+                     if (may_be_gone_) Record(sent ? *status_ : ClientGone(), &*session_);
                    }));
   }
 

@@ -81,6 +81,9 @@ class Session {
   // Returns how long they have waited.
   absl::Duration pages_time() const { return pages_time_; }
 
+  // Returns whether this call has joined another call's stream.
+  virtual bool is_lane() const { return false; }
+
   const std::string& request_id() const { return setup_.request_id; }
   // The stats are complete once the final status is OK.
   const RequestStats& stats() const { return stats_; }

@@ -41,6 +41,7 @@ class StreamSession : public Session {
   std::optional<absl::Status> Poll();
 
   bool awaits_header() const { return phase_ == Phase::kAwaitingHeader; }
+  bool is_lane() const override { return is_lane_; }
   absl::Duration time_to_stall() const { return stall_.left(); }
 
  private:

@@ -13,7 +13,7 @@ from attnd.transport._direct_link import DirectLink
 from attnd.v1.attention_pb2 import FEATURE_BATCH_TRACES, BatchRequest
 from caches import SPEC, tokens
 from splits import parts_of
-from support import random_qkv, sharing_server, start_server, wait_until
+from support import fails, random_qkv, sharing_server, start_server, wait_until
 
 collectors = pytest.importorskip("collectors")
 trace = pytest.importorskip("opentelemetry.trace")
@@ -132,6 +132,19 @@ def test_a_step_that_waits_for_its_pages_says_so(collector):
         assert 0 < told["attnd.pages_seconds"] < waited.timing.total_seconds
         assert "pages" not in str(collector.await_span(at_once.request_id))
     assert "pages_seconds=" in server.log
+
+
+def test_a_stream_that_runs_out_of_time_is_one_span_with_all_its_lanes(collector):
+    x = np.ones((1, 65536, 2, 64), np.float32)  # It would take minutes.
+    with (
+        start_server("--cpu-threads", "1", env=collector.variables()) as server,
+        attnd.Client(server.address) as client,
+        TRACER.start_as_current_span("call") as parent,
+        fails(grpc.StatusCode.DEADLINE_EXCEEDED),
+    ):
+        client.attention(x, x, x, timeout=2)
+    spans = children(collector, parent, "AttendStream")
+    assert [collectors.attributes(span)["attnd.reason"] for span in spans] == ["DEADLINE_PASSED"]
 
 
 def test_a_batch_of_caches_is_one_span(server, collector):
