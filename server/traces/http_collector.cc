@@ -46,6 +46,7 @@ class HttpCollector final : public Collector {
     Set(CURLOPT_USERAGENT, "attnd/" ATTND_VERSION);
     Set(CURLOPT_NOSIGNAL, CurlLong{1});
     Set(CURLOPT_WRITEFUNCTION, &Receive);
+    Set(CURLOPT_ERRORBUFFER, error_);
     if (settings.is_local) Set(CURLOPT_PROXY, "");
     if (!settings.ca_file.empty()) Set(CURLOPT_CAINFO, settings.ca_file.c_str());
     if (!settings.cert_file.empty()) Set(CURLOPT_SSLCERT, settings.cert_file.c_str());
@@ -60,7 +61,7 @@ class HttpCollector final : public Collector {
     Set(CURLOPT_WRITEDATA, &reply);
     Set(CURLOPT_TIMEOUT_MS, std::max<CurlLong>(1, absl::ToInt64Milliseconds(timeout)));
     if (const CURLcode result = curl_easy_perform(handle_.get()); result != CURLE_OK) {
-      return {.failure = curl_easy_strerror(result), .may_retry = true};
+      return {.failure = Explain(result), .may_retry = true};
     }
     CurlLong status = 0;
     curl_easy_getinfo(handle_.get(), CURLINFO_RESPONSE_CODE, &status);
@@ -78,12 +79,21 @@ class HttpCollector final : public Collector {
                                                                                            : 0;
   }
 
+  std::string Explain(CURLcode result) const {
+    // libcurl takes a gRPC server's first frame for a reply in HTTP/0.9.
+    if (result == CURLE_UNSUPPORTED_PROTOCOL) {
+      return "its reply is not HTTP/1. If it speaks gRPC, set OTEL_EXPORTER_OTLP_PROTOCOL=grpc";
+    }
+    return error_[0] != '\0' ? error_ : curl_easy_strerror(result);
+  }
+
   void Set(CURLoption option, auto value) { curl_easy_setopt(handle_.get(), option, value); }
   void AddHeader(const std::string& line) {
     headers_.reset(curl_slist_append(headers_.release(), line.c_str()));
   }
 
   const bool gzip_;
+  char error_[CURL_ERROR_SIZE] = {};
   std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers_{nullptr, curl_slist_free_all};
   const std::unique_ptr<CURL, void (*)(CURL*)> handle_{curl_easy_init(), curl_easy_cleanup};
 };

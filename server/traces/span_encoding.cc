@@ -95,9 +95,13 @@ std::string EncodeSpans(std::span<const Span> spans, const TraceSettings::Pairs&
   return request.SerializeAsString();
 }
 
-int64_t RejectedSpans(const std::string& reply) {
+Rejection ReadRejection(const std::string& reply) {
+  constexpr size_t kMostReasonBytes = 500;
   otlp::ExportResponse response;
-  return response.ParseFromString(reply) ? response.partial_success().rejected_spans() : 0;
+  if (!response.ParseFromString(reply)) return {};
+  const auto& partial = response.partial_success();
+  return {partial.rejected_spans(),
+          "it rejected them: " + partial.error_message().substr(0, kMostReasonBytes)};
 }
 
 }  // namespace attnd

@@ -24,7 +24,12 @@ struct Span {
 std::string EncodeSpans(std::span<const Span> spans, const TraceSettings::Pairs& resource,
                         absl::Duration to_real_time);
 
-// Returns how many spans a serialized ExportResponse rejects.
-int64_t RejectedSpans(const std::string& reply);
+struct Rejection {
+  int64_t spans = 0;
+  std::string reason;
+};
+
+// Returns what a serialized ExportResponse rejects.
+Rejection ReadRejection(const std::string& reply);
 
 }  // namespace attnd

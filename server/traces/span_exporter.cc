@@ -53,13 +53,15 @@ void SpanExporter::Run() {
     const Collector::Answer answer =
         Deliver(EncodeSpans(batch, settings_.resource, absl::Now() - clock_.Now()));
     const int64_t spans = std::ssize(batch);
-    const int64_t lost =
-        answer.failure.empty() ? std::clamp<int64_t>(RejectedSpans(answer.reply), 0, spans) : spans;
+    const Rejection rejection =
+        answer.failure.empty() ? ReadRejection(answer.reply) : Rejection{spans, answer.failure};
+    const int64_t lost = std::clamp<int64_t>(rejection.spans, 0, spans);
     if (lost > 0 && clock_.Now() >= next_warning) {
       next_warning = clock_.Now() + kPauseBetweenWarnings;
-      const LogField fields[] = {
-          {"spans", static_cast<double>(lost)},
-          {"error", answer.failure.empty() ? "it rejected them" : answer.failure}};
+      const LogField fields[] = {{"spans", static_cast<double>(lost)},
+                                 {"collector", settings_.address},
+                                 {"protocol", settings_.uses_grpc ? "grpc" : "http/protobuf"},
+                                 {"error", rejection.reason}};
       Log(LogLevel::kWarning, "the collector of traces did not take some spans", fields);
     }
     metrics_.Count(SpanFate::kExported, spans - lost);

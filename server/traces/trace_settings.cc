@@ -74,6 +74,20 @@ class Variables {
     return Text(own).empty() ? absl::StrCat("OTEL_EXPORTER_OTLP_", suffix) : own;
   }
 
+  // Returns what `read` makes of an exporter's variable. After a bad value for traces, it reads the
+  // general one.
+  auto ReadOfExporter(const char* suffix, auto read) {
+    const std::string name = OfExporter(suffix),
+                      general = absl::StrCat("OTEL_EXPORTER_OTLP_", suffix);
+    const size_t warnings = warnings_.size();
+    const auto value = read(name);
+    return warnings_.size() == warnings || name == general ? value : read(general);
+  }
+
+  std::string ChoiceOfExporter(const char* suffix, std::initializer_list<const char*> choices) {
+    return ReadOfExporter(suffix, [&](const std::string& name) { return Choice(name, choices); });
+  }
+
   // The first choice is the default.
   std::string Choice(const std::string& name, std::initializer_list<const char*> choices) {
     std::string value = absl::AsciiStrToLower(Text(name));
@@ -94,8 +108,9 @@ class Variables {
     count = static_cast<int>(Number(name, 1, kMostSpans).value_or(count));
   }
 
-  void SetTime(const std::string& name, absl::Duration& time) {
-    if (const auto number = Number(name, 1, kMostMilliseconds)) time = absl::Milliseconds(*number);
+  absl::Duration Time(const std::string& name, absl::Duration usual) {
+    const std::optional<double> number = Number(name, 1, kMostMilliseconds);
+    return number ? absl::Milliseconds(*number) : usual;
   }
 
   // Reads KEY=VALUE,KEY=VALUE.
@@ -148,8 +163,7 @@ bool ReadEndpoint(Variables& variables, bool has_default, TraceSettings& setting
     url = uses_grpc ? "http://localhost:4317" : "http://localhost:4318";
   }
   if (uses_grpc && url.find("://") == std::string::npos) {
-    const bool plain =
-        variables.Choice(variables.OfExporter("INSECURE"), {"false", "true"}) == "true";
+    const bool plain = variables.ChoiceOfExporter("INSECURE", {"false", "true"}) == "true";
     url = (plain ? "http://" : "https://") + url;
   }
   const std::optional<std::string> address = AddressIn(url);
@@ -157,10 +171,22 @@ bool ReadEndpoint(Variables& variables, bool has_default, TraceSettings& setting
     variables.WarnWithoutValue(name, "expected a valid URL with http:// or https:// first");
     return false;
   }
+  settings.address = *address;
   settings.is_local = IsLocal(*address) || IsWildcard(*address);
   const bool is_whole = uses_grpc || name == "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
   settings.endpoint = is_whole ? url : absl::StrCat(absl::StripSuffix(url, "/"), "/v1/traces");
   return true;
+}
+
+void ReadTlsFiles(Variables& variables, TraceSettings& settings) {
+  settings.ca_file = variables.Text(variables.OfExporter("CERTIFICATE"));
+  settings.cert_file = variables.Text(variables.OfExporter("CLIENT_CERTIFICATE"));
+  const std::string key = variables.OfExporter("CLIENT_KEY");
+  if (!settings.cert_file.empty()) {
+    settings.key_file = variables.Text(key);
+  } else if (!variables.Text(key).empty()) {
+    variables.WarnWithoutValue(key, "expected OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE with it");
+  }
 }
 
 void ReadSampler(Variables& variables, TraceSettings& settings) {
@@ -203,18 +229,17 @@ std::optional<TraceSettings> TraceSettings::Read(const Environment& environment,
   }
 
   TraceSettings settings;
-  settings.uses_grpc =
-      variables.Choice(variables.OfExporter("PROTOCOL"), {"http/protobuf", "grpc"}) == "grpc";
+  settings.uses_grpc = variables.ChoiceOfExporter("PROTOCOL", {"http/protobuf", "grpc"}) == "grpc";
   if (!ReadEndpoint(variables, /*has_default=*/names_otlp, settings)) return std::nullopt;
-  settings.headers = variables.List(variables.OfExporter("HEADERS"), IsHeader);
-  settings.gzip = variables.Choice(variables.OfExporter("COMPRESSION"), {"none", "gzip"}) == "gzip";
-  settings.ca_file = variables.Text(variables.OfExporter("CERTIFICATE"));
-  settings.cert_file = variables.Text(variables.OfExporter("CLIENT_CERTIFICATE"));
-  settings.key_file = variables.Text(variables.OfExporter("CLIENT_KEY"));
-  variables.SetTime(variables.OfExporter("TIMEOUT"), settings.timeout);
+  settings.headers = variables.ReadOfExporter(
+      "HEADERS", [&](const std::string& name) { return variables.List(name, IsHeader); });
+  settings.gzip = variables.ChoiceOfExporter("COMPRESSION", {"none", "gzip"}) == "gzip";
+  ReadTlsFiles(variables, settings);
+  settings.timeout = variables.ReadOfExporter(
+      "TIMEOUT", [&](const std::string& name) { return variables.Time(name, settings.timeout); });
   settings.resource = ReadResource(variables);
   ReadSampler(variables, settings);
-  variables.SetTime("OTEL_BSP_SCHEDULE_DELAY", settings.delay);
+  settings.delay = variables.Time("OTEL_BSP_SCHEDULE_DELAY", settings.delay);
   variables.SetCount("OTEL_BSP_MAX_QUEUE_SIZE", settings.most_queued_spans);
   variables.SetCount("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", settings.most_batch_spans);
   settings.most_batch_spans = std::min(settings.most_batch_spans, settings.most_queued_spans);

@@ -23,6 +23,7 @@ struct TraceSettings {
 
   bool uses_grpc = false;
   std::string endpoint;   // A URL. With gRPC, only its scheme, host and port count.
+  std::string address;    // Its HOST:PORT. Unlike the URL, that can't hold a password.
   bool is_local = false;  // The collector is on this machine, so no proxy is asked for it.
   Pairs headers;
   bool gzip = false;

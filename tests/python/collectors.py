@@ -69,7 +69,9 @@ class Collector:
         fault = self.faults.popleft() if self.faults else None
         if fault is None:
             self.requests.append(request)
-        rejected = dict(rejected_spans=1) if fault == "reject one" else None
+        rejected = (
+            dict(rejected_spans=1, error_message="too old") if fault == "reject one" else None
+        )
         return fault, Response(partial_success=rejected)
 
 

@@ -110,6 +110,41 @@ def test_a_busy_collector_gets_the_span_again_and_one_that_refuses_does_not(kind
     assert server.log.count("did not take some spans") == 1
 
 
+def warning_of(variables):
+    """Returns the warning of a server that loses its first span."""
+    with start_server(env=variables) as server:
+        call(server)
+        wait_until(lambda: "did not take some spans" in server.log)
+    return next(line for line in server.log.splitlines() if "did not take some spans" in line)
+
+
+def test_the_warning_names_the_collector_and_quotes_its_reason_but_no_password(kind):
+    with kind() as collector:
+        collector.faults.append("reject one")
+        address = collector.url.removeprefix("http://")
+        user = "me:secret@" if kind is collectors.HttpCollector else ""
+        warning = warning_of(collector.variables(EXPORTER_OTLP_ENDPOINT=f"http://{user}{address}"))
+    assert f'collector="{address}" protocol="{collector.protocol}"' in warning
+    assert "too old" in warning
+    assert "secret" not in warning
+
+
+def test_the_warning_names_a_missing_file(kind):
+    with kind() as collector:
+        variables = collector.variables(
+            EXPORTER_OTLP_ENDPOINT=collector.url.replace("http", "https"),
+            EXPORTER_OTLP_CERTIFICATE="/no/ca",
+            EXPORTER_OTLP_TIMEOUT=2000,
+        )
+        assert "/no/ca" in warning_of(variables)
+
+
+def test_the_warning_names_the_variable_that_a_collector_of_grpc_needs():
+    with collectors.GrpcCollector() as collector:
+        variables = collector.variables(EXPORTER_OTLP_PROTOCOL="", EXPORTER_OTLP_TIMEOUT=2000)
+        assert "OTEL_EXPORTER_OTLP_PROTOCOL=grpc" in warning_of(variables)
+
+
 def test_calls_go_on_while_the_collector_hangs_and_the_queue_stays_bounded(kind):
     with kind() as collector, start_server(env=collector.variables(BSP_MAX_QUEUE_SIZE=8)) as server:
         collector.awake.clear()

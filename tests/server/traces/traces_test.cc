@@ -84,13 +84,14 @@ TEST_F(OtelVariables, ABadValueCountsAsUnsetAndGetsAWarningThatNamesIt) {
                                     {"EXPORTER_OTLP_TIMEOUT", "10s"},
                                     {"EXPORTER_OTLP_HEADERS", "a=secret%0d%0aHost: b"},
                                     {"EXPORTER_OTLP_TRACES_HEADERS", "a b=secret"},
+                                    {"EXPORTER_OTLP_CLIENT_KEY", "/no/certificate/with/it"},
                                     {"RESOURCE_ATTRIBUTES", "a=1,secret"},
                                     {"TRACES_SAMPLER", "jaeger_remote"},
                                     {"BSP_SCHEDULE_DELAY", "nan"},
                                     {"BSP_MAX_QUEUE_SIZE", "0"},
                                     {"BSP_MAX_EXPORT_BATCH_SIZE", "1e30"}};
   const auto fields = [](const TraceSettings& s) {
-    return std::tuple(s.uses_grpc, s.timeout, s.headers, s.resource, s.ratio, s.delay,
+    return std::tuple(s.uses_grpc, s.timeout, s.headers, s.key_file, s.resource, s.ratio, s.delay,
                       s.most_queued_spans, s.most_batch_spans);
   };
   const auto usual = fields(Read({base_}).value());
@@ -102,6 +103,25 @@ TEST_F(OtelVariables, ABadValueCountsAsUnsetAndGetsAWarningThatNamesIt) {
   }
   EXPECT_EQ(Endpoint({{"EXPORTER_OTLP_ENDPOINT", "c.test:1"}}), "off");
   EXPECT_THAT(warnings_, ::testing::ElementsAre(::testing::HasSubstr("http:// or https://")));
+}
+
+TEST_F(OtelVariables, TheGeneralValueTakesThePlaceOfABadOneForTraces) {
+  const TraceSettings::Pairs good = {{"PROTOCOL", "grpc"},
+                                     {"COMPRESSION", "gzip"},
+                                     {"HEADERS", "a=1"},
+                                     {"TIMEOUT", "7"},
+                                     {"INSECURE", "true"}};
+  TraceSettings::Pairs variables = {{"EXPORTER_OTLP_ENDPOINT", "c.test:1"}};
+  for (const auto& [name, value] : good) {
+    variables["EXPORTER_OTLP_" + name] = value;
+    variables["EXPORTER_OTLP_TRACES_" + name] = "bad";
+  }
+  const TraceSettings settings = Read(variables).value();
+  EXPECT_EQ(warnings_.size(), good.size());
+  EXPECT_TRUE(settings.uses_grpc && settings.gzip);
+  EXPECT_EQ(settings.endpoint, "http://c.test:1");
+  EXPECT_EQ(settings.headers, (TraceSettings::Pairs{{"a", "1"}}));
+  EXPECT_EQ(settings.timeout, absl::Milliseconds(7));
 }
 
 }  // namespace
