@@ -84,8 +84,12 @@ class Traffic::Caller {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     for (auto& stub : stubs_) {
-      stub = v1::AttentionService::NewStub(
-          grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+      const auto channel =
+          grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+      // gRPC 1.51 now and then gives up its first attempt over a stale errno. That must not count
+      // as the server's failure.
+      channel->WaitForConnected(absl::ToChronoTime(absl::Now() + kCallTimeout));
+      stub = v1::AttentionService::NewStub(channel);
     }
   }
 
