@@ -135,7 +135,7 @@ def test_a_step_that_waits_for_its_pages_says_so(collector):
 
 
 def test_a_stream_that_runs_out_of_time_is_one_span_with_all_its_lanes(collector):
-    x = np.ones((1, 65536, 2, 64), np.float32)  # It would take minutes.
+    x = np.ones((1, 131072, 1, 64), np.float32)  # One head is not split, and takes long.
     with (
         start_server("--cpu-threads", "1", env=collector.variables()) as server,
         attnd.Client(server.address) as client,
