@@ -268,9 +268,13 @@ def test_a_result_may_be_changed_in_place(name):
     assert_close(out.add_(1), function(X, constant) + 1)
 
 
-def test_bad_input_is_named_in_a_compiled_function():
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this compiler raises an error of its own")
+def test_a_bad_shape_is_named_in_a_compiled_function():
     with fails(match=r"key\.shape: .* last axis of 4"):
         torch.compile(lambda x: sdpa(x, x[..., :3], x), backend="aot_eager")(X)
+
+
+def test_a_bad_value_is_named_in_a_compiled_function():
     with fails(match="cu_seqlens_q: got an end of 7"):
         whole(paged)(X, ints(0, 3, 7))
 

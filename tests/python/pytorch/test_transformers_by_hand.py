@@ -92,12 +92,13 @@ def test_scales_biases_and_masks_apply_in_their_order(cache):
     assert_same_logits(attention(*cache.update(k, v, 0)), attention(k, v))
 
 
-def test_k_may_be_wider_than_v_under_autocast(cache):
+def test_k_may_be_wider_than_v_under_autocast(cache, cpu_client):
     q, k, v = (x.bfloat16().float() for x in randn(*[(2, 4, 5, 8)] * 3))
     with torch.autocast("cpu", torch.bfloat16):
         keys, values = cache.update(k, v.bfloat16(), 0)
         out = (q @ keys.transpose(2, 3)).softmax(-1) @ values
-    torch.testing.assert_close(out, ((q @ k.transpose(2, 3)).softmax(-1) @ v).bfloat16())
+    expected = cpu_client.attention(*(x.bfloat16().transpose(1, 2) for x in (q, k, v)), scale=1).out
+    torch.testing.assert_close(out, expected.transpose(1, 2), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def test_a_llama_compiles_whole_and_one_graph_serves_any_packing(calls):
         with torch._dynamo.config.patch(error_on_recompile=True):
             ours = gradients(compiled, inputs)
         torch.testing.assert_close(ours, gradients(eager, inputs), rtol=1e-4, atol=1e-5)
-    assert [call.extra_bytes for call in calls] == [0] * 3
+    if torch.__version__ >= "2.14":  # With an earlier compiler, packing becomes a dense mask.
+        assert [call.extra_bytes for call in calls] == [0] * 3
 
 
 @pytest.mark.parametrize("name", ["gemma2", "doge"])

@@ -31,19 +31,13 @@ def calls(cpu_client):
     return record_calls(cpu_client)
 
 
-def pair_with(name, option):
-    if option == "key_indices" and not hasattr(masking_utils, "build_attention_mask_from_topk"):
-        pytest.skip("in this release the model builds its mask itself")
-    return pair(name)
-
-
 def has_dense_scores(options):
     return "bias" in options or ("mask" in options and options["mask"].shape[-2] > 1)
 
 
 @pytest.mark.parametrize(("name", "option"), MODELS)
 def test_generation_agrees_without_a_dense_mask(calls, name, option):
-    expected, ours = (generate(model, prompts(15, 4)) for model in pair_with(name, option))
+    expected, ours = (generate(model, prompts(15, 4)) for model in pair(name))
     assert_same_generation(ours, expected)
     assert any(option in call.options for call in calls)
     assert not any(has_dense_scores(call.options) for call in calls)
@@ -52,7 +46,7 @@ def test_generation_agrees_without_a_dense_mask(calls, name, option):
 @pytest.mark.parametrize("lengths", [(15, 4), (9,)], ids=str)
 @pytest.mark.parametrize(("name", "option"), MODELS)
 def test_a_cache_gets_patterns_unless_its_server_lacks_them(cpu_address, name, option, lengths):
-    eager, model = pair_with(name, option)
+    eager, model = pair(name)
     expected = generate(eager, prompts(*lengths), tokens=WINDOW)
     for is_old in False, True:
         with CallProxy(cpu_address) as proxy, attnd.Client(proxy.address) as client:
@@ -69,7 +63,7 @@ def test_a_cache_gets_patterns_unless_its_server_lacks_them(cpu_address, name, o
 @pytest.mark.parametrize(("name", "option"), MODELS)
 def test_training_takes_ranges_but_no_indices(calls, name, option):
     gradients = []
-    for model in pair_with(name, option):
+    for model in pair(name):
         logits = model(**prompts(15, 15), use_cache=False).logits
         gradients += torch.autograd.grad(
             logits.square().mean(), model.get_input_embeddings().weight

@@ -147,6 +147,10 @@ def pair(name):
     """The same model twice: with eager attention, and with attnd's."""
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers lacks {name}")
+    if name == "deepseek_v32" and not hasattr(
+        transformers.masking_utils, "build_attention_mask_from_topk"
+    ):
+        pytest.skip("attnd refuses this release's DeepSeek-V3.2")
     config = transformers.AutoConfig.for_model(name, **_COMMON | _CONFIGS[name])
     auto = getattr(transformers, _AUTO_CLASSES.get(name, "AutoModelForCausalLM"))
     models = []

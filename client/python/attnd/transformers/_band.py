@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
+_COMPILER_READS_CLOSURES = torch.__version__ >= "2.14"  # It compares as a version.
+
 
 @dataclass
 class Band:
@@ -56,6 +58,8 @@ def find_band(function: Any) -> Band | None:
 
 def made_by(factory: str, function: Any) -> dict[str, Any] | None:
     """Returns the variables that `function` closes over, if masking_utils' `factory` made it."""
+    if not _COMPILER_READS_CLOSURES and torch.compiler.is_dynamo_compiling():
+        return None
     made_here = getattr(function, "__module__", None) == masking_utils.__name__
     if made_here and function.__qualname__.startswith(f"{factory}.<locals>."):
         values = [cell.cell_contents for cell in function.__closure__ or ()]

@@ -141,6 +141,9 @@ class TracedMask(Mask):
         args, kwargs = _pytree.tree_map(_materialized, (args, kwargs or {}))
         return function(*args, **kwargs)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.materialize()[_materialized(index)] = _materialized(value)
+
 
 def _forward(operation: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(mask: TracedMask, *others: Any) -> Any:
@@ -151,7 +154,7 @@ def _forward(operation: Callable[..., Any], *, reflected: bool = False) -> Calla
 
 
 # Python looks for an operator on the class, and never asks __getattr__.
-for _name in ["getitem", "setitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"]:
+for _name in ["getitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(TracedMask, f"__{_name}__", _forward(getattr(operator, _name)))
 for _name in ["add", "sub", "mul", "truediv"]:
     setattr(TracedMask, f"__{_name}__", _forward(getattr(operator, _name)))
@@ -159,7 +162,7 @@ for _name in ["add", "sub", "mul", "truediv"]:
     setattr(TracedMask, f"__r{_name}__", _forward(getattr(operator, _name), reflected=True))
 
 
-def _materialized(value: object) -> object:
+def _materialized(value: Any) -> Any:
     return value.materialize() if isinstance(value, TracedMask) else value
 
 
