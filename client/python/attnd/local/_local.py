@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, Self, Unpack, cast
 
 import numpy as np
@@ -99,11 +101,11 @@ class Local:
         try:
             form = self._forms.get(key)
         except TypeError:  # An option can't be hashed.
-            return self._make_form(tensors, options), seed
+            return _uncompiled(self._make_form)(tensors, options), seed
         if form is None:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
-            form = self._forms[key] = self._make_form(tensors, options)
+            form = self._forms[key] = _uncompiled(self._make_form)(tensors, options)
         return form, seed
 
     def _make_form(self, tensors: dict[str, Any], options: dict[str, Any]) -> Form:
@@ -115,6 +117,12 @@ class Local:
         if (gpu := memory_of(q).gpu) is None:
             return _library.open_device(self._path, "cpu", self._threads)
         return _library.open_device(self._path, "cuda", gpu)
+
+
+def _uncompiled(function: Callable[..., Form]) -> Callable[..., Form]:
+    """Keeps torch.compile out of the planning. PyTorch 2.11 would misread a protobuf message."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return function if dynamo is None else cast("Callable[..., Form]", dynamo.disable(function))
 
 
 def _forget_plans() -> None:
