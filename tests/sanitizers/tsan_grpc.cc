@@ -1,7 +1,7 @@
 // Tells TSan what a packaged gRPC promises and it can't see: what a thread did before it started an
 // operation is visible to the thread that takes this operation's tag from a completion queue,
-// and to the thread that frees a slice which it sent. No other order is claimed. The dynamic linker
-// prefers these functions to libgrpc's own.
+// and to the thread that frees a slice which it sent. The holders of a slice also drop it in turn.
+// No other order is claimed. The dynamic linker prefers these functions to libgrpc's own.
 #include <dlfcn.h>
 #include <grpc/grpc.h>
 #include <grpc/slice.h>
@@ -63,6 +63,18 @@ grpc_slice grpc_slice_new_with_user_data(void* p, size_t len, void (*destroy)(vo
     last->destroy(last->user_data);
   };
   return real(p, len, free, owner);
+}
+
+// The calls of one connection share its read buffers, and the last one to drop a buffer frees it.
+// gRPC's count of references both releases and acquires.
+void grpc_slice_unref(grpc_slice slice) {
+  static auto* const real = Real(grpc_slice_unref, "grpc_slice_unref");
+  constexpr uintptr_t kOfAStaticSlice = 1;
+  if (reinterpret_cast<uintptr_t>(slice.refcount) > kOfAStaticSlice) {
+    __tsan_release(slice.refcount);
+    __tsan_acquire(slice.refcount);
+  }
+  real(slice);
 }
 
 // libgrpc reads a channel's immutable arguments on any of its threads, with this program's
