@@ -1,6 +1,5 @@
 """Sends one stateless request: whole, on lanes, split into parts, or through regions."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -31,11 +30,14 @@ async def send(
     """Sends the request over the wire. Returns the reply, and the number of retries."""
     first = connections[0]
     if len(connections) > 1 and first.settings.is_one_local_server and _suits_lanes(request):
-        # After any failure it is split. Parts are retried, and may fit where the whole does not.
-        with contextlib.suppress(Error):
+        try:
             attempt = functools.partial(_attempt_on_lanes, first, request, deadline)
             if reply := (await first.call(attempt, deadline, max_retries=0))[0]:
                 return reply, 0
+        except Error as error:
+            # After any other failure it is split. Parts are retried, and may fit where it did not.
+            if error.code == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise
     if request.transport != "unary" and (parts := _plan.plan_parts(request, len(connections))):
         try:
             call = SplitCall(request, first.settings.buffers, deadline)
